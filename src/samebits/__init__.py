@@ -1,0 +1,37 @@
+"""Make a PyTorch training run give the same bits, and find out where it does not."""
+
+from __future__ import annotations
+
+import importlib
+
+TYPE_CHECKING = False  # importing typing would cost every Python process that the probe enters
+
+if TYPE_CHECKING:
+    from .fingerprints.shards import Shard, combine_shards, fingerprint_shard
+    from .fingerprints.values import Fingerprint, fingerprint
+    from .model.errors import SamebitsError
+    from .probe.marker import step
+
+__version__ = "0.1.0"
+__all__ = ["Fingerprint", "SamebitsError", "Shard", "combine_shards", "fingerprint", "fingerprint_shard", "step"]
+
+_HOMES = {
+    "Fingerprint": ".fingerprints.values",
+    "SamebitsError": ".model.errors",
+    "Shard": ".fingerprints.shards",
+    "combine_shards": ".fingerprints.shards",
+    "fingerprint": ".fingerprints.values",
+    "fingerprint_shard": ".fingerprints.shards",
+    "step": ".probe.marker",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

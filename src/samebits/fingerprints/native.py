@@ -1,0 +1,68 @@
+"""The C kernel, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from array import array
+from collections.abc import Callable, Sequence
+
+_MAX_DIMS = 64
+
+
+class Kernel:
+    """The loaded library. Addresses are plain integers; the caller keeps their memory alive."""
+
+    def __init__(self, path: str) -> None:
+        self._library = library = ctypes.CDLL(path)
+        pointer, size = ctypes.c_void_p, ctypes.c_uint64
+        library.samebits_isa.restype = ctypes.c_char_p
+        library.samebits_sum_spans.argtypes = (pointer, size, pointer, size)
+        library.samebits_sum_spans.restype = None
+        library.samebits_sum_strided.argtypes = (pointer, pointer)
+        library.samebits_sum_strided.restype = size
+        # For small tensors. It keeps the interpreter lock, whose release would cost more than the sum.
+        short_sum = ctypes.PyDLL(path).samebits_sum
+        short_sum.argtypes, short_sum.restype = (pointer, pointer), size
+        self.short_sum: Callable[[int, int], int] = short_sum
+
+    @property
+    def isa(self) -> str:
+        return str(self._library.samebits_isa().decode())
+
+    def select_isa(self, name: str) -> bool:
+        """Use another instruction set, if the processor has it."""
+        return bool(self._library.samebits_select_isa(name.encode()))
+
+    def sum_spans(self, spans: Sequence[int], threads: int) -> list[int]:
+        """The keyed sum of each span. `spans` is flat: address, size in bytes, position, and so on."""
+        table = array("Q", spans)
+        sums = array("Q", bytes(8 * (len(table) // 3)))
+        self._library.samebits_sum_spans(table.buffer_info()[0], len(sums), sums.buffer_info()[0], threads)
+        return sums.tolist()
+
+    def sum_strided(self, address: int, item_size: int, shape: Sequence[int], byte_strides: Sequence[int]) -> int:
+        """The keyed sum of a non-empty strided array, in logical order."""
+        dims = [1, item_size]
+        for size, stride in zip(shape, byte_strides, strict=True):
+            if size == 1:
+                continue
+            if dims[-1] == size * stride or dims[-2] == 1:
+                dims[-2:] = dims[-2] * size, stride
+            else:
+                dims += size, stride
+        assert len(dims) <= 2 * _MAX_DIMS  # that many sizes above 1 would overflow the element count
+        layout = array("q", [item_size, len(dims) // 2, *dims])
+        return int(self._library.samebits_sum_strided(address, layout.buffer_info()[0]))
+
+
+def _load() -> Kernel | None:
+    if os.environ.get("SAMEBITS_PORTABLE") == "1":
+        return None
+    try:
+        return Kernel(os.path.join(os.path.dirname(__file__), "libkernel.so"))
+    except OSError:
+        return None
+
+
+KERNEL = _load()

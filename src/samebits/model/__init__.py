@@ -1,0 +1,1 @@
+"""The shared language of host and probe. Standard library only."""

@@ -1,0 +1,21 @@
+"""The errors that samebits raises. Each message says what happened and what to do."""
+
+
+class SamebitsError(Exception):
+    """The root of all our errors."""
+
+
+class UsageError(SamebitsError):
+    """The command line, the configuration or the folder cannot be used as given."""
+
+
+class FormatError(SamebitsError):
+    """A stored file is not what it should be, or is of a newer format."""
+
+
+class UnsupportedValueError(SamebitsError, TypeError):
+    """A value has no fingerprint."""
+
+
+class ShardError(SamebitsError, ValueError):
+    """Shards do not make up one whole tensor."""

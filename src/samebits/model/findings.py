@@ -1,0 +1,92 @@
+"""A report is a verdict and its findings. These fields are the JSON document's."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+REPORT_FORMAT = 1
+
+
+class Verdict(str, enum.Enum):
+    SAME = "same"
+    DIFFERENT = "different"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_status(self) -> int:
+        return {"same": 0, "different": 1, "inconclusive": 3}[self.value]
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    note: str | None = None
+    source: tuple[tuple[int, str], ...] = ()  # the line among its neighbours, as it was during the run
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    pins: tuple[str, ...] = ()
+    proved: bool = False
+    cost: float | None = None
+
+
+@dataclass(frozen=True)
+class Size:
+    """How far apart two runs were when they first differed."""
+
+    summary: str
+    tensors: int  # how many differ
+    tensors_compared: int
+    measured: str | None = None  # the tensor that the following figures are of
+    elements: int | None = None
+    elements_compared: int | None = None
+    largest: float | None = None
+    relative: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    summary: str
+    step: int | None = None
+    ranks: tuple[int, ...] | None = None
+    op: str | None = None
+    module: str | None = None
+    locations: tuple[Location, ...] = ()
+    fix: Fix | None = None
+    origin: str | None = None  # how the difference entered the trace
+    size: Size | None = None
+    advice: str | None = None
+    output: tuple[str, ...] = ()  # the end of the job's own output, where that helps
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a verdict rests on."""
+
+    runs: int
+    ranks: int
+    threads: tuple[int, ...]
+    tensors: int
+    devices: tuple[str, ...]
+    steps_from: tuple[str, ...]
+    provoked: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format: int = REPORT_FORMAT
+    guarantee: str
+    verdict: Verdict
+    summary: str
+    steps: int = 0
+    launches: int = 0
+    findings: tuple[Finding, ...] = ()
+    coverage: Coverage | None = None
+    notes: tuple[str, ...] = ()
+    id: str | None = None
+    folder: str | None = None

@@ -1,0 +1,89 @@
+"""The frozen instructions for one run, which the host writes and the probe and the keeper read."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+PLAN_FORMAT = 1
+PLAN_VARIABLE = "SAMEBITS_PLAN"
+BOOT_VARIABLE = "SAMEBITS_BOOT"
+
+
+@dataclass(frozen=True)
+class Variation:
+    """What is provoked in a run. None leaves the thing as the user has it."""
+
+    hash_seed: int | None = None
+    memory_byte: int | None = None
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steps to trace, both included. Step 0 is everything from `import torch` on."""
+
+    first: int
+    last: int
+    samples: tuple[str, ...] = ()  # slots whose values are kept too, to measure the difference
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: tuple[str, ...]
+    working_directory: str
+    store: str
+    folder: str  # the run's own, inside the store
+    steps: int
+    variation: Variation = Variation()
+    window: Window | None = None
+    kept: tuple[str, ...] = ()  # paths under which writes are not undone
+    format: int = PLAN_FORMAT
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.folder, "plan.json")
+
+    @property
+    def records(self) -> str:
+        return os.path.join(self.folder, "records")
+
+    @property
+    def out(self) -> str:
+        """What `{out}` in the command stands for."""
+        return os.path.join(self.folder, "out")
+
+    @property
+    def trackers(self) -> str:
+        return os.path.join(self.folder, "trackers")
+
+    @property
+    def output_log(self) -> str:
+        return os.path.join(self.folder, "output.log")
+
+    @property
+    def stop_file(self) -> str:
+        """Once this exists the run is over, also for processes on other nodes."""
+        return os.path.join(self.folder, "stop")
+
+    @property
+    def journal(self) -> str:
+        return journal_folder(self.store)
+
+    def save(self) -> None:
+        with open(self.path, "w", encoding="ascii") as file:
+            json.dump(asdict(self), file, indent=1)
+
+    @classmethod
+    def load(cls, path: str) -> Plan:
+        with open(path, encoding="ascii") as file:
+            fields = json.load(file)
+        if window := fields["window"]:
+            fields["window"] = Window(window["first"], window["last"], tuple(window["samples"]))
+        fields.update(command=tuple(fields["command"]), kept=tuple(fields["kept"]))
+        return cls(**{**fields, "variation": Variation(**fields["variation"])})
+
+
+def journal_folder(store: str) -> str:
+    """A store has one journal at a time. While it exists, writes are waiting to be undone."""
+    return os.path.join(store, "journal")

@@ -1,0 +1,135 @@
+"""What a process leaves behind, and its file format (docs/formats.md)."""
+
+from __future__ import annotations
+
+import enum
+import json
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+RECORD_FORMAT = 1
+RECORD_SUFFIX = ".record"
+MAGIC = b"samebits"
+FILE_HEADER = struct.Struct("<8sI")
+FRAME_HEADER = struct.Struct("<cII")  # type, size of the payload, CRC-32 of type and payload
+STEP_HEADER = struct.Struct("<IIdd")  # number, threads, time, loss
+MAX_FRAME_BYTES = 256 << 20
+
+
+class Frame(bytes, enum.Enum):
+    PROCESS = b"P"  # a Python process has started
+    TORCH = b"I"  # it has begun to import torch
+    TRAINER = b"R"  # it is about to report its first step
+    SLOTS = b"L"  # the meaning of the fingerprints in the steps that follow
+    STEP = b"S"
+    TRACE = b"T"
+    SAMPLES = b"V"
+    ERROR = b"E"  # the probe failed, so the evidence is incomplete
+
+
+class Kind(str, enum.Enum):
+    """What a fingerprint is of, in the order in which a step brings them about."""
+
+    BATCH = "batch"
+    EARLIER_LOSSES = "earlier-losses"
+    LOSS = "loss"
+    GRADIENT = "gradient"
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    OPTIMIZER = "optimizer"
+    COMPANION = "companion"  # a weight or buffer of a module that is not being trained, such as an average
+    SETTINGS = "settings"
+    GENERATOR = "generator"
+
+
+# "The same bits" means these. The others are evidence.
+DECISIVE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.WEIGHT, Kind.BUFFER, Kind.OPTIMIZER})
+UNNAMED = "tensor "  # begins the name of a weight that belongs to no module
+
+
+class Slot(NamedTuple):
+    kind: Kind
+    name: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind.value}:{self.name}"
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    slots: tuple[Slot, ...]
+    fingerprints: Sequence[int]
+    loss: float = float("nan")
+    threads: int = 1
+    time: float = 0.0
+
+    def by_slot(self) -> dict[Slot, int]:
+        return dict(zip(self.slots, self.fingerprints, strict=True))
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str
+    pid: int
+    parent: int
+    started: float
+    python: str
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A process that steps."""
+
+    rank: int | None  # None outside any process group or launcher
+    world_size: int | None
+    worker: tuple[int, ...]  # its place in the tree of multiprocessing's children
+    torch: str
+    devices: tuple[str, ...]
+    kernel: str  # the instruction set of the C kernel, or "portable"
+    steps_from: str  # "optimizer", "backward" or "marker"
+
+
+@dataclass
+class Record:
+    """Everything that one process reported."""
+
+    path: str
+    process: Process | None = None
+    imports_torch: bool = False
+    trainer: Trainer | None = None
+    steps: list[Step] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def last_step(self) -> int:
+        return self.steps[-1].number if self.steps else 0
+
+    @property
+    def rank(self) -> int:
+        return (self.trainer.rank or 0) if self.trainer else 0
+
+
+def encode_header() -> bytes:
+    return FILE_HEADER.pack(MAGIC, RECORD_FORMAT)
+
+
+def frame_check(kind: bytes, payload: bytes) -> int:
+    return zlib.crc32(payload, zlib.crc32(kind))
+
+
+def encode_frame(kind: Frame, payload: bytes = b"") -> bytes:
+    return FRAME_HEADER.pack(kind.value, len(payload), frame_check(kind.value, payload)) + payload
+
+
+def encode_json(kind: Frame, value: object) -> bytes:
+    return encode_frame(kind, json.dumps(value, separators=(",", ":")).encode())
+
+
+def encode_step(step: Step) -> bytes:
+    head = STEP_HEADER.pack(step.number, step.threads, step.time, step.loss)
+    return encode_frame(Frame.STEP, head + struct.pack(f"<{len(step.fingerprints)}Q", *step.fingerprints))

@@ -1,0 +1,169 @@
+"""Every private torch API that samebits uses, so that a new torch release means reading one file."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+Tensor = torch.Tensor
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own tensor operations from autograd and from every mode, the user's and ours."""
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes(), torch.no_grad():
+        yield
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep torch.compile out of `function` and its callees, at no cost per call and without importing dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# Tensors
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor._api")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    local: Tensor = dtensor._local_tensor
+    return local
+
+
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(dtensor.shape, dtensor.device_mesh, dtensor.placements)[1]
+
+
+def overrides_dispatch(tensor: Tensor) -> bool:
+    """Whether this is a subclass whose data may lie elsewhere than in its own storage."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def inner_tensors(tensor: Any) -> list[Any] | None:
+    """What a wrapper subclass is made of, or None if it does not say."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def is_transform_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor only exists inside torch.func.grad, vmap and the like."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's parameters, buffers and children, without running any code of its class."""
+    fields = vars(module)
+    return fields.get("_parameters", {}), fields.get("_buffers", {}), fields.get("_modules", {})
+
+
+# Autograd
+
+
+def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Put a wrapper at the one place that Tensor.backward, autograd.backward and autograd.grad all pass."""
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = wrap(autograd._engine_run_backward)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def sequence_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+# Modules and loaders
+
+_HOOK_KEY = -0x5A3EB175  # a fixed key, because compiled code guards on the keys of the hook table
+
+
+def set_module_call_hook(hook: Callable[..., None] | None) -> None:
+    """Set or clear our global forward pre-hook."""
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    if hook is None:
+        hooks.pop(_HOOK_KEY, None)
+    else:
+        hooks[_HOOK_KEY] = hook
+
+
+def silence_global_hook_warning() -> None:
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+
+
+def keywords_of_module_call(caller: types.FrameType) -> object:
+    """A global pre-hook is not given the call's keywords, so take them from the frame that calls it."""
+    return caller.f_locals.get("kwargs")
+
+
+def on_worker_batch(callback: Callable[[object], None]) -> None:
+    """Call back with each batch that a DataLoader's workers deliver."""
+    iterator: Any = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    next_data = iterator._next_data
+
+    def observed_next_data(self: object) -> object:
+        batch = next_data(self)
+        callback(batch)
+        return batch
+
+    iterator._next_data = observed_next_data
+
+
+# Dispatch modes
+
+
+def enter_at_bottom(mode: TorchDispatchMode) -> None:
+    """Make `mode` active on this thread for good, beneath any modes that the user will exit later."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    if mode in stack:
+        return
+    with _python_dispatch._disable_current_modes():
+        mode.__enter__()
+
+
+def suspend(mode: TorchDispatchMode) -> bool:
+    """Take `mode` off the stack if it is on top."""
+    on_top = _python_dispatch._get_current_dispatch_mode() is mode
+    if on_top:
+        _python_dispatch._pop_mode()
+    return on_top
+
+
+def resume(mode: TorchDispatchMode) -> None:
+    _python_dispatch._push_mode(mode)
+
+
+def schema_of(operator: Any) -> Any:
+    """An operator's schema; None for a higher-order operator."""
+    return getattr(operator, "_schema", None) if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def direct_call(operator: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper, which only forwards the call."""
+    call: Callable[..., Any] = operator._op if type(operator) is torch._ops.OpOverload else operator
+    return call
+
+
+def rank_in_group(boxed_group: Any) -> int:
+    return torch.distributed.ProcessGroup.unbox(boxed_group).rank()
