@@ -159,6 +159,11 @@ def schema_of(operator: Any) -> Any:
     return getattr(operator, "_schema", None) if isinstance(operator, torch._ops.OpOverload) else None
 
 
+def may_decompose(operator: Any) -> bool:
+    """Whether the operator is a composite, whose schema may promise a view that it does not always give."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+
+
 def direct_call(operator: Any) -> Callable[..., Any]:
     """The operator without its Python wrapper, which only forwards the call."""
     call: Callable[..., Any] = operator._op if type(operator) is torch._ops.OpOverload else operator

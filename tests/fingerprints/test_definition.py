@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from tensor_strategies import random_tensor
 
 from samebits import fingerprint
 from samebits.fingerprints import definition
-from tensor_strategies import random_tensor
 
 PAGE = (Path(__file__).parents[2] / "docs" / "fingerprint.md").read_text()
 VECTORS = re.findall(r"^\| `(.+)` \| `([0-9a-f]{16})` \|$", PAGE, re.MULTILINE)
@@ -46,7 +46,9 @@ def test_small_changes_are_seen(dtype, size, data):
     first = data.draw(st.integers(0, size - 1))
     second = (first + data.draw(st.sampled_from([1, 2, 128, 256, 512, 1024]) | st.integers(1, size))) % size
     assume(tensor[first] != tensor[second])
-    bit, sign = (torch.ones((), dtype=dtype) << n for n in (data.draw(st.integers(0, BITS[dtype] - 1)), BITS[dtype] - 1))
+    bit, sign = (
+        torch.ones((), dtype=dtype) << n for n in (data.draw(st.integers(0, BITS[dtype] - 1)), BITS[dtype] - 1)
+    )
     a, b = tensor[first], tensor[second]
     seen = set()
     for pair in [(a ^ bit, b), (b, a), (a ^ sign, b ^ sign), (a + 1, b + 1), (a + 1, b - 1)]:

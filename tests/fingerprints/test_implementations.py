@@ -13,12 +13,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensor_strategies import bytes_of, random_tensor, tensors
 
 import samebits
 from samebits import fingerprint
 from samebits.fingerprints import native, portable
 from samebits.fingerprints.definition import MASK, header, keyed_sum
-from tensor_strategies import bytes_of, random_tensor, tensors
 
 SOURCE = Path(samebits.__file__).parent / "fingerprints" / "kernel.c"
 needs_kernel = pytest.mark.skipif(native.KERNEL is None, reason="the C kernel is not built")
@@ -105,7 +105,7 @@ def test_neon_under_emulation(tmp_path):
 def test_avx512_with_emulated_intrinsics(tmp_path):
     (tmp_path / "immintrin.h").write_text(
         "#define SIMDE_NO_NATIVE\n#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n"
-        '#define target(name) unused\n#define __builtin_cpu_supports(name) 1\n'
+        "#define target(name) unused\n#define __builtin_cpu_supports(name) 1\n"
     )
     subprocess.run(["cc", "-O1", "-w", "-shared", "-fPIC", "-I.", SOURCE, "-o", "k.so"], cwd=tmp_path, check=True)
     emulated = native.Kernel(str(tmp_path / "k.so"))

@@ -9,11 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensor_strategies import bytes_of, random_tensor, tensors
 
 from samebits import combine_shards, fingerprint, fingerprint_shard
 from samebits.fingerprints import native, sums
 from samebits.fingerprints.definition import MASK, keyed_sum
-from tensor_strategies import bytes_of, random_tensor, tensors
 
 triton_kernel = pytest.importorskip("samebits.fingerprints.triton_kernel")
 CPU = torch.device("cpu")
@@ -29,7 +29,9 @@ def interpreted():
 @settings(max_examples=30)
 @given(run=st.sampled_from([4, 1024, 20_000]) | st.integers(1, 20_000), data=st.data())
 def test_runs_at_any_position_equal_the_definition(interpreted, run, data):
-    starts = data.draw(st.lists(st.integers(0, 2**43).map(lambda n: 4 * n) | st.integers(0, 5000), min_size=1, max_size=3))
+    starts = data.draw(
+        st.lists(st.integers(0, 2**43).map(lambda n: 4 * n) | st.integers(0, 5000), min_size=1, max_size=3)
+    )
     rows = random_tensor((len(starts), run), torch.uint8).clone()
     expected = sum(keyed_sum(bytes_of(row), start) for row, start in zip(rows, starts, strict=True))
     assert interpreted.keyed_sums([(rows, starts)]).item() & MASK == expected & MASK

@@ -9,9 +9,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensor_strategies import tensors
 
 from samebits import SamebitsError, combine_shards, fingerprint, fingerprint_shard
-from tensor_strategies import tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

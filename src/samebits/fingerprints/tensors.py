@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .. import torch_private
 from ..model.errors import UnsupportedValueError
@@ -91,7 +92,7 @@ class TensorQueue:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is nothing more than strided elements in its own storage."""
     return (
-        (type(tensor) in _PLAIN_TYPES or not torch_private.overrides_dispatch(tensor))
+        (type(tensor) in _PLAIN_TYPES or not (is_lazy(tensor) or torch_private.overrides_dispatch(tensor)))
         and tensor.layout is torch.strided
         and not tensor.is_quantized
         and not tensor.is_nested
@@ -103,7 +104,7 @@ def has_data(tensor: torch.Tensor) -> bool:
     size = tensor.nbytes
     if size == 0:
         return True
-    if tensor.is_meta or torch_private.is_transform_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor):
+    if tensor.is_meta or torch_private.is_transform_wrapper(tensor):
         return False
     if not tensor.is_contiguous():
         size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
@@ -118,6 +119,8 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def take_apart(tensor: torch.Tensor) -> tuple[str, list[Any]]:
     """A tag and the values that define a tensor which is not plain."""
+    if is_lazy(tensor):
+        raise NoDataError("a lazy module's tensor has no data to fingerprint before the first call")
     with torch_private.unobserved():
         if tensor.is_nested:
             return "nested", list(tensor.unbind())

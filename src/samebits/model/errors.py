@@ -19,3 +19,7 @@ class UnsupportedValueError(SamebitsError, TypeError):
 
 class ShardError(SamebitsError, ValueError):
     """Shards do not make up one whole tensor."""
+
+
+class StoreBusyError(UsageError):
+    """Another check holds the store or the working directory."""

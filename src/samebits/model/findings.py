@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 
 REPORT_FORMAT = 1
 
@@ -90,3 +91,6 @@ class Report:
     notes: tuple[str, ...] = ()
     id: str | None = None
     folder: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 from dataclasses import asdict, dataclass
 
 PLAN_FORMAT = 1
 PLAN_VARIABLE = "SAMEBITS_PLAN"
 BOOT_VARIABLE = "SAMEBITS_BOOT"
+# Asks a probed process for its stack. It is ignored by default, so it harms no other process.
+STACK_SIGNAL = signal.SIGURG
 
 
 @dataclass(frozen=True)

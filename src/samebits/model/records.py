@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 RECORD_FORMAT = 1
 RECORD_SUFFIX = ".record"
+STACK_SUFFIX = ".stack"
+PROBE_FAILED = "samebits: the probe has stopped: "  # in the job's output, for when the record cannot be written
 MAGIC = b"samebits"
 FILE_HEADER = struct.Struct("<8sI")
 FRAME_HEADER = struct.Struct("<cII")  # type, size of the payload, CRC-32 of type and payload
@@ -27,6 +29,7 @@ class Frame(bytes, enum.Enum):
     STEP = b"S"
     TRACE = b"T"
     SAMPLES = b"V"
+    EXIT = b"X"  # a trainer is ending by itself
     ERROR = b"E"  # the probe failed, so the evidence is incomplete
 
 
@@ -92,6 +95,8 @@ class Trainer:
     devices: tuple[str, ...]
     kernel: str  # the instruction set of the C kernel, or "portable"
     steps_from: str  # "optimizer", "backward" or "marker"
+    string_hash: int  # these two show whether a variation took effect
+    fresh_memory: int | None
 
 
 @dataclass
@@ -103,6 +108,7 @@ class Record:
     imports_torch: bool = False
     trainer: Trainer | None = None
     steps: list[Step] = field(default_factory=list)
+    exit: str | None = None  # the unhandled exception's class; "" after a clean end; None if it was cut off
     errors: list[str] = field(default_factory=list)
 
     @property

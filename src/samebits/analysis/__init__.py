@@ -1,0 +1,1 @@
+"""Pure functions over records: compare, align, and find where a difference began."""

@@ -1,0 +1,112 @@
+"""Compares two runs, trainer by trainer and step by step."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..model.records import DECISIVE, UNNAMED, Kind, Record, Slot, Step
+
+Pair = tuple[Record, Record]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first step at which one trainer's bits differ between two runs."""
+
+    pair: Pair
+    rank: int
+    steps: tuple[Step, Step]
+    slots: tuple[Slot, ...]
+    evidence: tuple[Slot, ...]  # what else differs at that step, such as the batch
+
+    @property
+    def step(self) -> int:
+        return self.steps[0].number
+
+
+def pair_trainers(first: Sequence[Record], second: Sequence[Record]) -> list[Pair]:
+    """Match trainers by rank. Among those of one rank, equal ones match first, whichever was started first."""
+    pairs = []
+    others = _by_rank(second)
+    for rank, ours in sorted(_by_rank(first).items()):
+        theirs, unmatched = others[rank], []
+        for record in ours:
+            twins = (other for other in theirs if len(ours) > 1 and _are_twins(record, other))
+            if twin := next(twins, None):
+                theirs.remove(twin)
+                pairs.append((record, twin))
+            else:
+                unmatched.append(record)
+        pairs += zip(unmatched, theirs, strict=False)
+    return pairs
+
+
+def _are_twins(first: Record, second: Record) -> bool:
+    return len(first.steps) == len(second.steps) and first_difference((first, second)) is None
+
+
+def _by_rank(records: Sequence[Record]) -> dict[int, list[Record]]:
+    groups: dict[int, list[Record]] = defaultdict(list)
+    trainers = [(r.trainer.worker, r.process.pid, r) for r in records if r.trainer and r.process and r.steps]
+    for *_, record in sorted(trainers, key=lambda entry: entry[:2]):
+        groups[record.rank].append(record)
+    return groups
+
+
+def differences(first: Sequence[Record], second: Sequence[Record]) -> list[Difference]:
+    """Each trainer's first difference within the steps that both runs did, earliest first."""
+    workers = sorted({r.trainer.worker for r in first if r.trainer and r.trainer.rank is None})
+    found = []
+    for pair in pair_trainers(first, second):
+        trainer = pair[0].trainer
+        # Spawned workers without a process group are numbered in the order of their start.
+        rank = workers.index(trainer.worker) if trainer and trainer.rank is None else pair[0].rank
+        if difference := first_difference(pair, rank):
+            found.append(difference)
+    return sorted(found, key=lambda difference: (difference.step, difference.rank))
+
+
+def first_difference(pair: Pair, rank: int = 0) -> Difference | None:
+    began_alike: dict[Slot, bool] = {}
+    for steps in _common_steps(pair):
+        if steps[0].slots == steps[1].slots and steps[0].fingerprints == steps[1].fingerprints:
+            began_alike.update((s, True) for s in steps[0].slots if s.kind is Kind.COMPANION and s not in began_alike)
+            continue
+        ours, theirs = steps[0].by_slot(), steps[1].by_slot()
+        differing = [slot for slot in {**ours, **theirs} if ours.get(slot) != theirs.get(slot)]
+        decisive = [slot for slot in differing if slot.kind in DECISIVE]
+        if _only_renamed(decisive, ours, theirs):
+            decisive = []
+        # A module outside training counts if it began alike, as an average of the weights does.
+        for slot in ours:
+            if slot.kind is Kind.COMPANION and slot in theirs:
+                alike = ours[slot] == theirs[slot]
+                if began_alike.setdefault(slot, alike) and not alike:
+                    decisive.append(slot)
+        if decisive:
+            evidence = (slot for slot in differing if slot.kind not in DECISIVE and slot.kind is not Kind.COMPANION)
+            return Difference(pair, rank, steps, tuple(decisive), tuple(evidence))
+    return None
+
+
+def _common_steps(pair: Pair) -> Iterator[tuple[Step, Step]]:
+    theirs = {step.number: step for step in pair[1].steps}
+    return ((step, theirs[step.number]) for step in pair[0].steps if step.number in theirs)
+
+
+def _only_renamed(slots: Sequence[Slot], ours: dict[Slot, int], theirs: dict[Slot, int]) -> bool:
+    """Tensors outside modules are numbered in the order found, which need not be the same in each run."""
+    if not all(slot.name.startswith(UNNAMED) or slot not in ours or slot not in theirs for slot in slots):
+        return False
+    first, second = (Counter((slot.kind, run[slot]) for slot in slots if slot in run) for run in (ours, theirs))
+    return first == second
+
+
+def steps_compared(first: Sequence[Record], second: Sequence[Record]) -> int:
+    """How far every rank was compared."""
+    furthest: dict[int, int] = defaultdict(int)
+    for ours, theirs in pair_trainers(first, second):
+        furthest[ours.rank] = max(furthest[ours.rank], min(ours.last_step, theirs.last_step))
+    return min(furthest.values(), default=0)

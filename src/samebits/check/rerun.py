@@ -1,0 +1,92 @@
+"""The rerun guarantee: the same command, run again, gives the same bits."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from ..analysis.compare import differences, pair_trainers, steps_compared
+from ..analysis.gaps import gap_in
+from ..model.findings import Coverage, Finding, Report, Verdict
+from ..model.records import DECISIVE
+from ..model.runs import Run
+from ..runs.environment import variation_for
+from ..runs.launch import Launcher
+from .locate import locate
+
+GUARANTEE = "rerun"
+
+
+def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
+    runs: list[Run] = []
+    for number in range(run_count):
+        run = launcher.launch(f"run {number + 1}", steps, variation_for(number, launcher.command, os.environ))
+        runs.append(run)
+        if number and (found := differences(runs[0].trainers, run.trainers)):
+            where = f"at step {found[0].step}" if found[0].step else "from the initial weights on"
+            summary = f"Runs 1 and {number + 1} differ {where}."
+            launcher.progress.say(f"{summary} Tracing to find where.")
+            finding, notes = locate(launcher, runs[0], run, found)
+            return _report(Verdict.DIFFERENT, summary, runs, finding, notes)
+        if gap := gap_in(run) or _unequal_trainers(runs[0], run):
+            return inconclusive(gap, runs)
+        if finding := _unequal_lengths(runs[0], run):
+            return _report(Verdict.DIFFERENT, f"Runs 1 and {number + 1} end at different steps.", runs, finding)
+    return _report(Verdict.SAME, f"{run_count} runs gave the same bits.", runs)
+
+
+def inconclusive(gap: Finding, runs: Sequence[Run] = ()) -> Report:
+    return _report(Verdict.INCONCLUSIVE, "The runs could not be compared in full.", runs, gap)
+
+
+def _unequal_trainers(first: Run, second: Run) -> Finding | None:
+    if Counter(record.rank for record in first.trainers) == Counter(record.rank for record in second.trainers):
+        return None
+    summary = f"{len(first.trainers)} processes trained in {first.name}, but {len(second.trainers)} in {second.name}."
+    return Finding("unknown", summary, advice="Check the command that starts one training job by itself.")
+
+
+def _unequal_lengths(first: Run, second: Run) -> Finding | None:
+    """Both runs ended well, so the shorter one ended with other weights."""
+    for ours, theirs in pair_trainers(first.trainers, second.trainers):
+        if ours.last_step != theirs.last_step:
+            done = min(ours.last_step, theirs.last_step)
+            summary = f"The bits agree for {done} steps. Then one run ended, and the other trained on."
+            advice = "Find what ends the loop. Look for a time budget, or an evaluation that varies."
+            return Finding("unknown", summary, step=done + 1, advice=advice)
+    return None
+
+
+def _report(
+    verdict: Verdict, summary: str, runs: Sequence[Run], finding: Finding | None = None, notes: Sequence[str] = ()
+) -> Report:
+    steps = min((steps_compared(runs[0].trainers, run.trainers) for run in runs[1:]), default=0)
+    return Report(
+        guarantee=GUARANTEE,
+        verdict=verdict,
+        summary=summary,
+        steps=steps,
+        findings=() if finding is None else (finding,),
+        coverage=_coverage(runs) if steps else None,
+        notes=tuple(notes),
+    )
+
+
+def _coverage(runs: Sequence[Run]) -> Coverage:
+    records = [record for run in runs for record in run.trainers]
+    trainers = [record.trainer for record in records if record.trainer]
+    firsts = [min(run.trainers, key=lambda record: record.rank).trainer for run in runs]
+    varied = {
+        "the hash seed": {trainer.string_hash for trainer in firsts if trainer},
+        "fresh memory": {trainer.fresh_memory for trainer in firsts if trainer} - {None},
+    }
+    return Coverage(
+        runs=len(runs),
+        ranks=len({(record.rank, record.trainer.worker) for record in runs[0].trainers if record.trainer}),
+        threads=tuple(sorted({step.threads for record in records for step in record.steps})),
+        tensors=max(sum(slot.kind in DECISIVE for slot in record.steps[-1].slots) for record in records),
+        devices=tuple(sorted({device for trainer in trainers for device in trainer.devices})),
+        steps_from=tuple(sorted({trainer.steps_from for trainer in trainers})),
+        provoked=(*(name for name, values in varied.items() if len(values) > 1), "the clock's second"),
+    )

@@ -1,0 +1,121 @@
+"""One check from start to end: the lock, recovery, the experiment, and its report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import linecache
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..analysis.explain import relative_to
+from ..analysis.gaps import full_disk, out_of_reach
+from ..model.errors import FormatError
+from ..model.findings import Finding, Location, Report
+from ..runs.environment import require_program
+from ..runs.launch import Launcher, Progress
+from ..runs.store import Store, is_disk_full
+from ..runs.supervision import Patience
+from .notes import file_notes, recovery_notes
+from .rerun import check_rerun, inconclusive
+
+_CONTEXT_LINES = 2
+_MAX_LINE_LENGTH = 500
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Sequence[str]
+    steps: int
+    runs: int
+    patience: Patience = field(default_factory=Patience)
+    keep: Sequence[str] = ()
+
+
+def run_check(request: Request, store: Store, progress: Progress) -> Report:
+    try:
+        with _deferred_interrupts() as interrupted, open_store(store, progress):
+            require_program(request.command[0], str(store.working_directory))
+            if gap := out_of_reach(request.command):
+                return inconclusive(gap)
+            folder = store.new_check()
+            launcher = Launcher(
+                request.command, store, folder, progress, request.patience, request.keep, interrupted.is_set
+            )
+            return _finish(_experiment(launcher, request), launcher)
+    except OSError as error:
+        return inconclusive(_storage_finding(error, store))
+
+
+@contextlib.contextmanager
+def open_store(store: Store, progress: Progress) -> Iterator[None]:
+    """Hold the store, having first put back the files of a check that was killed."""
+    if not store.exists():
+        store.create()
+    with store.locked():
+        if outcome := store.recover():
+            for note in recovery_notes(outcome, str(store.working_directory)):
+                progress.say(note)
+        yield
+
+
+def _experiment(launcher: Launcher, request: Request) -> Report:
+    try:
+        return check_rerun(launcher, request.steps, request.runs)
+    except FormatError as error:
+        return inconclusive(Finding("storage", f"A record cannot be read: {error}."))
+    except OSError as error:
+        return inconclusive(_storage_finding(error, launcher.store))
+
+
+def _storage_finding(error: OSError, store: Store) -> Finding:
+    if is_disk_full(error):
+        return full_disk(str(store.path))
+    return Finding("storage", f"samebits could not do its own work: {error}.")
+
+
+def _finish(report: Report, launcher: Launcher) -> Report:
+    store, base = launcher.store, str(launcher.store.working_directory)
+    notes = [*report.notes, *file_notes(launcher.outcomes, launcher.guarded, base)]
+    if not store.journal.exists() and (removed := store.prune()):
+        notes.append(f"To keep within --store-limit, {relative_to(str(removed[0]), base)} was removed.")
+    findings = [
+        dataclasses.replace(finding, locations=tuple(_with_source(place, base) for place in finding.locations))
+        for finding in report.findings
+    ]
+    report = dataclasses.replace(
+        report,
+        launches=launcher.launches,
+        findings=tuple(findings),
+        notes=tuple(notes),
+        id=launcher.folder.name,
+        folder=relative_to(str(launcher.folder), base),
+    )
+    with contextlib.suppress(OSError):  # the verdict stands, and is still printed
+        store.save_report(launcher.folder, report)
+    return report
+
+
+def _with_source(location: Location, base: str) -> Location:
+    path = os.path.join(base, location.file)
+    lines = linecache.getlines(path) if Path(path).is_file() else []
+    numbers = range(max(1, location.line - _CONTEXT_LINES), min(len(lines), location.line + _CONTEXT_LINES) + 1)
+    source = tuple((number, lines[number - 1].rstrip()[:_MAX_LINE_LENGTH]) for number in numbers)
+    return dataclasses.replace(location, source=source)
+
+
+@contextlib.contextmanager
+def _deferred_interrupts() -> Iterator[threading.Event]:
+    """Ctrl-C stops the job, but never the putting back of files."""
+    interrupted = threading.Event()
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
+    previous = {number: signal.signal(number, lambda *_: interrupted.set()) for number in (signal.SIGINT, *numbers)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,53 @@
+"""`samebits check`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from ..check.rerun import GUARANTEE
+from ..check.session import Request, run_check
+from ..model.errors import UsageError
+from ..report.progress import ErrorStreamProgress
+from ..runs.supervision import Patience
+from .output import report_options, require_html_folder, show, store_option
+from .settings import load_settings
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--guarantee", metavar="NAME", help="What to check.  [default: rerun]")
+@click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="Stop each run after N steps.  [default: 20]")
+@click.option("--runs", type=click.IntRange(2), metavar="N", help="How many runs must agree.  [default: 2]")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Give up after this long without a step.  [default: 600, or 60 if the job is idle]",
+)
+@click.option("--keep", multiple=True, metavar="PATH", help="Do not undo writes under PATH. May be repeated.")
+@store_option
+@click.option("--store-limit", metavar="SIZE", help="How much the store may keep.  [default: 2G]")
+@click.option("--quiet", "-q", is_flag=True, default=None, help="Show neither progress nor the job's output.")
+@report_options
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def check(command: tuple[str, ...], **flags: Any) -> None:
+    """Run COMMAND twice and compare its loss, gradients, weights, buffers and optimizer state at every step.
+    If they differ, trace it to the op and the line. The files that it changes are put back.
+
+    {out} in COMMAND becomes a fresh folder for each run.
+
+    Exits with 0 for same, 1 for different, 2 for wrong usage and 3 for inconclusive.
+    """
+    settings = load_settings(flags)
+    if not command:
+        raise UsageError("give the training command after --, as in: samebits check -- python train.py")
+    if settings.guarantee != GUARANTEE:
+        raise UsageError(f"this version cannot check the guarantee {settings.guarantee!r}, only {GUARANTEE!r}")
+    require_html_folder(settings.html)
+    patience = Patience() if settings.timeout is None else Patience(settings.timeout, settings.timeout)
+    request = Request(command, settings.steps, settings.runs, patience, settings.keep)
+    report = run_check(request, settings.open_store(), ErrorStreamProgress(settings.quiet))
+    show(report, settings.json, settings.html)
+    sys.exit(report.verdict.exit_status)

@@ -1,0 +1,53 @@
+"""The `samebits` program."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+import click
+
+from .. import __version__
+from ..model.errors import SamebitsError
+
+USAGE_STATUS = 2
+
+_COMMANDS = {
+    "check": "Run a training command twice, and find where its bits differ.",
+    "clean": "Remove saved runs.",
+    "demo": "Find the bug in a small bundled trainer.",
+    "report": "Show a saved report again.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f".{cmd_name}", __package__), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def samebits() -> None:
+    """Find out whether a PyTorch training run gives the same bits twice, and where it does not.
+
+    \b
+    Start with:  samebits check -- python train.py
+    """
+
+
+def main() -> None:
+    try:
+        samebits(prog_name="samebits")
+    except (SamebitsError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(USAGE_STATUS)

@@ -1,0 +1,67 @@
+"""Options from `[tool.samebits]` in pyproject.toml, beneath the flags."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from ..model.errors import UsageError
+from ..runs.store import DEFAULT_LIMIT_BYTES, DEFAULT_NAME, Store
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MAX_FILE_BYTES = 1 << 20
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    guarantee: str = "rerun"
+    steps: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 20
+    runs: Annotated[int, msgspec.Meta(ge=2)] = 2
+    timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    keep: tuple[str, ...] = ()
+    store: str = DEFAULT_NAME
+    store_limit: str | int = DEFAULT_LIMIT_BYTES
+    quiet: bool = False
+    json: bool = False
+    html: str | None = None
+
+    def open_store(self) -> Store:
+        return Store(Path(self.store).expanduser(), Path.cwd(), _bytes(str(self.store_limit)))
+
+
+def load_settings(flags: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    return msgspec.structs.replace(_from_file(Path("pyproject.toml")), **given)
+
+
+def _from_file(path: Path) -> Settings:
+    if not path.is_file():
+        return Settings()
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise UsageError(f"{path} is larger than 1 MiB")
+    data = path.read_bytes()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if "samebits" not in text:  # then its faults are none of our business
+        return Settings()
+    try:
+        tools = tomllib.loads(text).get("tool")
+        return msgspec.convert(tools.get("samebits", {}) if isinstance(tools, dict) else {}, Settings)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    except msgspec.ValidationError as error:
+        keys = ", ".join(Settings.__struct_encode_fields__)
+        raise UsageError(f"[tool.samebits] in {path}: {error}. The keys are {keys}.") from None
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())
+    if match is None:
+        raise UsageError(f"the store limit {text!r} is not a size, such as 500M or 2G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))

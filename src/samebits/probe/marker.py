@@ -1,0 +1,16 @@
+"""`samebits.step()`."""
+
+from __future__ import annotations
+
+import sys
+
+
+def step(state: object = None) -> None:
+    """Mark the end of a step, in a loop that uses neither an optimizer nor `backward`.
+
+    `state` is what the loop trains, if that is not in modules: a tensor, or a list or dict of them.
+    Outside samebits this does nothing.
+    """
+    hooks = sys.modules.get("_samebits_probe.probe.hooks")
+    if hooks is not None and hooks.detector is not None:
+        hooks.detector.on_marker(state)

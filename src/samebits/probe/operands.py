@@ -1,0 +1,117 @@
+"""Describes a tensor for the trace in four words: storage, address, layout and bits."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..fingerprints import native
+from ..fingerprints.sums import WHOLE, Pending, start_sums
+from ..fingerprints.tensors import extent, has_data, is_plain
+from ..fingerprints.values import Batch
+from ..model.errors import UnsupportedValueError
+from ..model.traces import UNREAD, Layout
+
+Words = list[int | Pending]
+
+_SHORT_BYTES = 1 << 20
+_SERIAL = "_samebits_serial"
+
+
+class Operands:
+    def __init__(self) -> None:
+        self.has_pending = False
+        self._serials = itertools.count(1)
+        self._known: dict[tuple[Any, ...], tuple[int, int, int]] = {}  # number, extent, and size if short and dense
+        self._layouts: list[Layout] = []
+        self._written = 0
+        self.describe = self._describer()
+
+    def _describer(self) -> Callable[[Any, Words, bool], None]:
+        """The tracer's hottest code, as a closure because that saves it the attribute lookups."""
+        known, serials = self._known, self._serials
+        short_sum = native.KERNEL.short_sum if native.KERNEL else None
+
+        def describe(tensor: Any, words: Words, read: bool) -> None:
+            try:
+                storage = tensor.untyped_storage()
+                address = tensor.data_ptr()
+                key = tensor.dtype, tensor.shape, tensor.stride()
+            except RuntimeError:  # sparse, nested or opaque
+                self._describe_unusual(tensor, words, read)
+                return
+            fields = storage.__dict__
+            serial = fields.get(_SERIAL) or fields.setdefault(_SERIAL, next(serials))
+            number, size, short_size = known.get(key) or self._add_layout(key)
+            if not read:
+                words += serial, address, number, UNREAD
+            elif short_size and short_sum and tensor.is_cpu and address > size <= storage.nbytes():
+                words += serial, address, number, short_sum(address, short_size)
+            else:
+                words += serial, address, number, self._sum(tensor)
+
+        return describe
+
+    def describe_any(self, tensor: Any, words: Words, read: bool) -> None:
+        """For a tensor that may be a subclass."""
+        while torch_private.overrides_dispatch(tensor):
+            inner = torch_private.inner_tensors(tensor)
+            if not inner:
+                self._describe_unusual(tensor, words, False)
+                return
+            tensor = inner[0]
+        with torch_private.unobserved():
+            self.describe(tensor, words, read)
+
+    def _describe_unusual(self, tensor: Any, words: Words, read: bool) -> None:
+        key = str(tensor.dtype), (), ()
+        bits = UNREAD
+        if read:
+            try:
+                batch = Batch(observing=True)
+                batch.add(tensor)
+                bits = batch.finish()[0]
+            except UnsupportedValueError:
+                pass
+        serial = vars(tensor).setdefault(_SERIAL, next(self._serials))
+        words += serial, 0, (self._known.get(key) or self._add_layout(key))[0], bits
+
+    def _sum(self, tensor: torch.Tensor) -> int | Pending:
+        if not (is_plain(tensor) and has_data(tensor)):
+            return UNREAD
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return UNREAD
+        if native.KERNEL is not None and tensor.is_cpu and tensor.is_contiguous():
+            return native.KERNEL.sum_spans((tensor.data_ptr(), tensor.nbytes, 0), torch.get_num_threads())[0]
+        with torch_private.unobserved():
+            dims = _in_memory_order(tensor.shape, tensor.stride())
+            in_order = tensor.as_strided([size for size, _ in dims], [stride for _, stride in dims])
+            total = start_sums([(in_order, WHOLE)])[0]
+        self.has_pending |= isinstance(total, Pending)
+        return total
+
+    def _add_layout(self, key: tuple[Any, Any, Any]) -> tuple[int, int, int]:
+        dtype, shape, strides = key
+        item_size = getattr(dtype, "itemsize", 1)
+        size = 0 if 0 in shape else extent(shape, strides) * item_size
+        expected, dense = 1, True
+        for length, stride in reversed(_in_memory_order(shape, strides)):
+            dense, expected = dense and stride == expected, expected * length
+        self._layouts.append(Layout(str(dtype).removeprefix("torch."), tuple(shape), tuple(strides), size, dense))
+        entry = self._known[key] = len(self._layouts) - 1, size, size if dense and size <= _SHORT_BYTES else 0
+        return entry
+
+    def take_new_layouts(self) -> list[Layout]:
+        new = self._layouts[self._written :]
+        self._written += len(new)
+        return new
+
+
+def _in_memory_order(shape: Any, strides: Any) -> list[tuple[int, int]]:
+    """Sizes and strides, outermost first, without the dimensions that only repeat."""
+    dims = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size == 0 or (size > 1 and stride)]
+    return sorted(dims, key=lambda dim: -dim[1])

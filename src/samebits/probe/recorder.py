@@ -1,0 +1,119 @@
+"""Fingerprints what it is shown, and writes each step to the record."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import torch_private
+from ..fingerprints import native
+from ..fingerprints.tensors import has_data, is_plain
+from ..fingerprints.values import Batch
+from ..model.plan import Plan
+from ..model.records import Frame, Kind, Slot, Step, Trainer, encode_json, encode_step
+from .modules import Named
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+_SAMPLE_ELEMENTS = 4096
+
+
+class Reading:
+    """Fingerprints taken at one moment. Those of GPU tensors stay there until they are asked for."""
+
+    def __init__(self, groups: dict[Kind, Named]) -> None:
+        self.slots = [Slot(kind, name) for kind, named in groups.items() for name, _ in named]
+        self.samples: dict[str, torch.Tensor] = {}
+        self._batch = Batch(observing=True)
+        self._fingerprints: list[int] | None = None
+        for named in groups.values():
+            for _, value in named:
+                self._batch.add(value)
+        self._batch.read()
+
+    def fingerprints(self) -> list[int]:
+        if self._fingerprints is None:
+            self._fingerprints = self._batch.finish()
+        return self._fingerprints
+
+
+class Recorder:
+    def __init__(self, plan: Plan, writer: Writer, tracer: Tracer | None) -> None:
+        self._writer, self._tracer = writer, tracer
+        self._sampled = frozenset(plan.window.samples if plan.window else ())
+        self._slots: tuple[Slot, ...] | None = None
+        self._devices: set[str] = set()
+
+    def read(self, groups: dict[Kind, Named], mark: str | None = None) -> Reading:
+        """Fingerprint values now, and leave a mark in the trace that ties them to the ops that made them."""
+        reading = Reading(groups)
+        if self._slots is None:
+            self._devices |= {weight.device.type for _, weight in groups.get(Kind.WEIGHT, ())}
+        if self._tracer is not None and self._tracer.active:
+            for kind, named in groups.items():
+                self._tracer.mark(mark or kind.value, named)
+                if self._sampled:
+                    keyed = ((Slot(kind, name).key, value) for name, value in named)
+                    reading.samples |= {key: _sample(value) for key, value in keyed if key in self._sampled}
+        return reading
+
+    def write(self, number: int, readings: list[Reading], steps_from: str, loss: torch.Tensor | None = None) -> None:
+        frames = []
+        if self._slots is None:
+            frames.append(encode_json(Frame.TRAINER, asdict(_trainer(sorted(self._devices), steps_from))))
+        slots = tuple(slot for reading in readings for slot in reading.slots)
+        if slots != self._slots:
+            self._slots = slots
+            frames.append(encode_json(Frame.SLOTS, slots))
+        if samples := {key: values.tolist() for reading in readings for key, values in reading.samples.items()}:
+            frames.append(encode_json(Frame.SAMPLES, {"step": number, "values": samples}))
+        fingerprints = [value for reading in readings for value in reading.fingerprints()]
+        value = math.nan if loss is None else loss.item()
+        frames.append(encode_step(Step(number, slots, fingerprints, value, torch.get_num_threads(), time.time())))
+        self._writer.write(b"".join(frames))
+
+
+def _readable(value: Any) -> torch.Tensor | None:
+    tensor = torch_private.local_tensor(value) if torch_private.is_dtensor(value) else value
+    readable = isinstance(tensor, torch.Tensor) and is_plain(tensor) and has_data(tensor) and not tensor.is_complex()
+    return tensor.detach() if readable else None
+
+
+def copy_of_loss(loss: Any) -> torch.Tensor | None:
+    """A scalar loss, to be fetched from its device when the step ends."""
+    tensor = _readable(loss)
+    return tensor.clone() if tensor is not None and tensor.numel() == 1 else None
+
+
+def _sample(value: Any) -> torch.Tensor:
+    """Evenly spread elements. An odd stride avoids keeping to one column."""
+    tensor = _readable(value)
+    if tensor is None:
+        return torch.zeros(0, device="cpu")
+    return tensor.reshape(-1)[:: (tensor.numel() - 1) // _SAMPLE_ELEMENTS + 1 | 1].clone()
+
+
+def _trainer(devices: list[str], steps_from: str) -> Trainer:
+    rank: int | None = None
+    world_size: int | None = None
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    elif os.environ.get("SLURM_PROCID", "").isdigit():
+        rank = int(os.environ["SLURM_PROCID"])
+    multiprocessing = sys.modules.get("multiprocessing")
+    worker = tuple(multiprocessing.current_process()._identity) if multiprocessing else ()
+    kernel = native.KERNEL.isa if native.KERNEL else "portable"
+    fresh = set(torch.empty(4096, dtype=torch.uint8, device="cpu")[64:-64].tolist())
+    fill = fresh.pop() if len(fresh) == 1 and os.environ.get("MALLOC_PERTURB_") else None
+    version = str(torch.__version__)
+    return Trainer(rank, world_size, worker, version, tuple(devices), kernel, steps_from, hash("samebits"), fill)

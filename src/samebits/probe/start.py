@@ -1,0 +1,43 @@
+"""What the probe does as a Python process starts. Torch is left alone until the program imports it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+
+from ..model.plan import Plan
+from ..model.records import Frame
+from . import downloads, files, trackers
+from .imports import when_imported
+from .writer import Writer
+
+
+def start(plan_path: str) -> None:
+    plan = Plan.load(plan_path)
+    if os.path.exists(plan.stop_file):  # a straggler, or a batch job that inherited the environment
+        return
+    _hide_hash_seed(plan)
+    writer = Writer(plan)
+    writer.open()
+    guard = files.FileGuard(plan)
+    guard.install()
+    downloads.install(guard)
+    trackers.install(plan)
+
+    def attach(_torch: ModuleType) -> None:
+        try:
+            from .hooks import attach
+
+            attach(plan, writer)
+        except Exception as error:
+            writer.fail(error)
+
+    when_imported("torch", attach, before=lambda: writer.write_frame(Frame.TORCH))
+
+
+def _hide_hash_seed(plan: Plan) -> None:
+    """Our seed has done its work. A script that looks for the variable must find what it would without us."""
+    seed = plan.variation.hash_seed
+    if seed is not None and os.environ.get("PYTHONHASHSEED") == str(seed) and not sys.flags.ignore_environment:
+        del os.environ["PYTHONHASHSEED"]

@@ -1,0 +1,269 @@
+"""Finds where each step ends, and what to record there.
+
+A step is an optimizer's update. Until one has been seen, it is a change of the weights between two backward passes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.optim.optimizer import Optimizer
+
+from .. import torch_private
+from ..model.plan import Plan
+from ..model.records import Frame, Kind, encode_json
+from ..model.traces import INITIAL
+from . import state
+from .modules import Census, Modules, Named
+from .recorder import Reading, Recorder, copy_of_loss
+from .tracer import Tracer
+from .writer import Writer
+
+_PARK_SECONDS = 10
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _observing(method: _Method) -> _Method:
+    """Our work stays invisible to torch, and an error in it ends the observing, not the training."""
+
+    @functools.wraps(method)
+    def guarded(self: StepDetector, *args: Any) -> None:
+        if self.finished or self.writer.failed:
+            return
+        try:
+            with self.lock, torch_private.unobserved():
+                method(self, *args)
+            if self.tracer is not None:
+                self.tracer.follow(self.steps_done)
+        except Exception as error:
+            self.writer.fail(error)
+        if self.finished:
+            _park(self.plan)
+
+    torch_private.never_compile(guarded)
+    return guarded  # type: ignore[return-value]
+
+
+class StepDetector:
+    def __init__(self, plan: Plan, writer: Writer, modules: Modules, tracer: Tracer | None) -> None:
+        self.plan, self.writer, self.tracer = plan, writer, tracer
+        self._modules = modules
+        self.optimizer_exists = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Start from nothing, as a forked child must."""
+        self.lock = threading.RLock()
+        self.steps_done = 0
+        self.finished = False
+        self._recorder = Recorder(self.plan, self.writer, self.tracer)
+        self._source = "backward"
+        self._step_frame: FrameType | None = None  # of the outermost Optimizer.step in progress
+        self._initial: Reading | None = None
+        self._census = Census()
+        self._next_batch: Reading | None = None
+        self._updated_since_marker = False
+        self._leaves: list[torch.Tensor] = []  # of the last backward pass
+        self._leaves_seen: dict[int, int] = {}  # their fingerprints by id
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._batches: list[Reading] = []
+        self._losses: list[Reading] = []
+        self._loss_value: torch.Tensor | None = None
+        self._gradients: Reading | None = None
+        self._updates_in_backward: list[Optimizer] = []
+        if self._next_batch is None:
+            torch_private.set_module_call_hook(self.module_call_hook)
+
+    def _take_census(self, trained: list[torch.Tensor] | None) -> Census:
+        census = self._modules.census(trained)
+        if self.tracer is not None:
+            self.tracer.module_names = census.module_names
+        return census
+
+    # The batch
+
+    def module_call_hook(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        """Fires once for each backward pass, on the outermost module, so that other calls cost nothing."""
+        if not torch.compiler.is_compiling():
+            torch_private.set_module_call_hook(None)
+            if torch.is_grad_enabled():
+                self._on_batch((args, torch_private.keywords_of_module_call(sys._getframe(1))))
+
+    @_observing
+    def _on_batch(self, batch: object) -> None:
+        self._next_batch = Reading({Kind.BATCH: [("", [tensor for _, tensor in state.tensors_in(batch)])]})
+
+    # Backward passes
+
+    @_observing
+    def before_backward(self, outputs: tuple[Any, ...], accumulates: bool) -> None:
+        losses = [output for output in outputs if isinstance(output, torch.Tensor)]
+        if any(map(torch_private.is_transform_wrapper, losses)):
+            return
+        if self._source == "backward":
+            self._look_for_update(state.graph_leaves(outputs))
+        elif not accumulates and self._source == "optimizer":
+            return  # a gradient penalty or a diagnostic: its output is not the loss
+        if self._next_batch is not None:
+            self._batches.append(self._next_batch)
+            self._next_batch = None
+        self._losses.append(self._recorder.read({Kind.LOSS: [("loss", losses[0] if len(losses) == 1 else losses)]}))
+        self._loss_value = copy_of_loss(losses[0]) if losses else None
+        torch_private.set_module_call_hook(self.module_call_hook)
+
+    @_observing
+    def after_backward(self, inputs: Any, gradients: Any) -> None:
+        if self._updates_in_backward:
+            self._end_optimizer_step(self._updates_in_backward)
+        elif self._source != "optimizer" and self._losses:
+            census = self._take_census(self._leaves)
+            pairs = zip(inputs, gradients, strict=True) if gradients else state.gradients_of(self._leaves)
+            # By the time that the update is noticed, the next forward pass has moved the buffers.
+            self._gradients = self._recorder.read({Kind.GRADIENT: census.named(pairs), Kind.BUFFER: census.buffers})
+
+    def _look_for_update(self, leaves: list[torch.Tensor]) -> None:
+        """End a step if the weights are not those of the last backward pass."""
+        if self.optimizer_exists:  # then a bare leaf that changes is an input, as in adversarial training
+            leaves = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+        census = self._take_census(self._leaves + leaves)
+        weights = self._recorder.read(_weights(census), None if self._gradients or self.steps_done else INITIAL)
+        now = dict(zip((id(weight) for _, weight in census.weights), weights.fingerprints(), strict=False))
+        if self._gradients is not None:
+            changed = any(now.get(key, value) != value for key, value in self._leaves_seen.items())
+            replaced = self._leaves_seen.keys().isdisjoint(map(id, leaves)) and not self.optimizer_exists
+            if changed or (replaced and leaves):
+                self._end_step([self._gradients, weights])
+        elif not self.steps_done:
+            self._initial = weights
+        self._leaves = leaves
+        self._leaves_seen = {id(leaf): now[id(leaf)] for leaf in leaves if id(leaf) in now}
+
+    @_observing
+    def at_exit(self) -> None:
+        if self._source == "backward" and self._gradients is not None:
+            self._look_for_update([])
+        if self.steps_done:
+            error = getattr(sys, "last_value", None)  # a shell may hide the exit status, as `| tee` does
+            self.writer.write(encode_json(Frame.EXIT, type(error).__name__ if error else ""))
+
+    # Optimizers
+
+    @_observing
+    def before_update(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
+        if self._step_frame is not None and _is_running(self._step_frame, frame):
+            return  # super().step(), or an optimizer that wraps another
+        self._step_frame = frame
+        if self._source != "optimizer":
+            self._source, self._leaves = "optimizer", []
+            if not self.steps_done:
+                self._initial = None
+        self._gradients = None
+        if torch_private.in_backward() and self._initial is not None:
+            return
+        weights = state.weights_of(optimizer)
+        self._census = self._take_census(weights)
+        if self._initial is None:
+            self._initial = self._recorder.read(_weights(self._census), INITIAL)
+        if not has_closure and not torch_private.in_backward():
+            self._gradients = self._read_gradients(self._census, weights)
+
+    @_observing
+    def after_update(self, optimizer: Optimizer, frame: FrameType) -> None:
+        if frame is not self._step_frame:
+            return
+        self._step_frame = None
+        if torch_private.in_backward():  # one optimizer for each weight, run from its gradient hook
+            self._updates_in_backward.append(optimizer)
+        else:
+            self._end_optimizer_step([optimizer])
+
+    def _end_optimizer_step(self, optimizers: list[Optimizer]) -> None:
+        gradients, census = self._gradients, self._census
+        if gradients is None:  # they were computed within the step
+            weights = [weight for optimizer in optimizers for weight in state.weights_of(optimizer)]
+            census = self._take_census(weights)
+            gradients = self._read_gradients(census, weights)
+        groups = {
+            **_weights(census),
+            Kind.BUFFER: census.buffers,
+            Kind.OPTIMIZER: [entry for optimizer in optimizers for entry in state.optimizer_state(optimizer, census)],
+        }
+        self._updated_since_marker, self._census = True, Census()
+        settings = Reading({Kind.SETTINGS: state.settings_of(optimizers[0])})
+        self._end_step([gradients, self._recorder.read(groups), settings])
+
+    def _read_gradients(self, census: Census, weights: list[torch.Tensor]) -> Reading:
+        return self._recorder.read({Kind.GRADIENT: census.named(state.gradients_of(weights))})
+
+    # samebits.step()
+
+    @_observing
+    def on_marker(self, given: object) -> None:
+        if self._updated_since_marker:  # the optimizer has ended this step already
+            self._updated_since_marker = False
+            return
+        self._source = "marker"
+        census = self._take_census(self._leaves or None)
+        groups = _weights(census)
+        groups[Kind.WEIGHT] = census.weights + list(state.tensors_in(given, "state"))
+        if given is not None:
+            groups[Kind.OPTIMIZER] = [("state", given)]
+        if self._gradients is None:
+            groups[Kind.BUFFER] = census.buffers
+        self._end_step([*filter(None, [self._gradients]), self._recorder.read(groups)])
+
+    def _end_step(self, readings: list[Reading]) -> None:
+        if self.steps_done == 0 and self._initial is not None:
+            self._recorder.write(0, [self._initial], self._source)
+        evidence = {
+            Kind.BATCH: [("batch", [batch.fingerprints() for batch in self._batches])],
+            Kind.EARLIER_LOSSES: [("losses", [loss.fingerprints() for loss in self._losses[:-1]])],
+            Kind.GENERATOR: state.generator_states(),
+        }
+        self.steps_done += 1
+        if self.tracer is not None:
+            self.tracer.flush()
+        readings = [*self._losses[-1:], *readings, Reading(evidence)]
+        self._recorder.write(self.steps_done, readings, self._source, self._loss_value)
+        self.finished = self.steps_done >= self.plan.steps or os.path.exists(self.plan.stop_file)
+        self._begin_step()
+
+
+def _weights(census: Census) -> dict[Kind, Named]:
+    return {Kind.WEIGHT: census.weights, Kind.COMPANION: census.companions}
+
+
+def _is_running(outer: FrameType, frame: FrameType | None) -> bool:
+    """Counting hooks would go wrong after a step that raised."""
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is outer
+
+
+def _park(plan: Plan) -> None:
+    """Wait to be stopped from outside; but not for ever, as another rank may need this one to end its step."""
+    torch_private.set_module_call_hook(None)
+    deadline = time.monotonic() + _PARK_SECONDS
+    while time.monotonic() < deadline and not os.path.exists(plan.stop_file):
+        time.sleep(0.02)
+    with contextlib.suppress(RuntimeError):  # the interpreter is shutting down anyway
+        threading.Thread(target=_exit_when_stopped, args=(plan,), daemon=True).start()
+
+
+def _exit_when_stopped(plan: Plan) -> None:
+    """The keeper cannot reach a process on another node or in a container."""
+    while not os.path.exists(plan.stop_file) and os.path.exists(plan.folder):
+        time.sleep(0.1)
+    os._exit(1)

@@ -1,0 +1,72 @@
+"""Appends to this process's record. Nothing is buffered, because a process can end at any moment."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import sys
+import time
+from dataclasses import asdict
+
+from ..model.plan import STACK_SIGNAL, Plan
+from ..model.records import (
+    PROBE_FAILED,
+    RECORD_SUFFIX,
+    STACK_SUFFIX,
+    Frame,
+    Process,
+    encode_frame,
+    encode_header,
+    encode_json,
+)
+
+
+class Writer:
+    def __init__(self, plan: Plan) -> None:
+        self._folder = plan.records
+        self._descriptor: int | None = None
+        self.failed = False
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        """A forked child gets a record of its own, once it has something to say."""
+        if self._descriptor is not None:
+            faulthandler.unregister(STACK_SIGNAL)
+        self._descriptor = None
+
+    def open(self) -> int:
+        if self._descriptor is None:
+            python = ".".join(map(str, sys.version_info[:3]))
+            process = Process(os.uname().nodename, os.getpid(), os.getppid(), time.time(), python)
+            stem = os.path.join(self._folder, f"{process.pid}-{os.urandom(4).hex()}")
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            self._descriptor = os.open(stem + RECORD_SUFFIX, flags, 0o666)
+            self.write(encode_header() + encode_json(Frame.PROCESS, asdict(process)))
+            faulthandler.register(STACK_SIGNAL, os.open(stem + STACK_SUFFIX, flags, 0o666))
+        return self._descriptor
+
+    def write(self, data: bytes) -> None:
+        descriptor, rest = self.open(), memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+
+    def write_frame(self, kind: Frame) -> None:
+        try:
+            self.write(encode_frame(kind))
+        except OSError as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        """Give up observing, and say why. The training goes on."""
+        if self.failed:
+            return
+        self.failed = True
+        message = f"{type(error).__name__}: {error}"
+        with contextlib.suppress(OSError):
+            self.write(encode_json(Frame.ERROR, message))
+        with contextlib.suppress(OSError):
+            import traceback
+
+            details = "".join(traceback.format_exception(error)) if os.environ.get("SAMEBITS_DEBUG") else ""
+            os.write(2, f"{details}{PROBE_FAILED}{message}\n".encode(errors="replace"))

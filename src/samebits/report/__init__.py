@@ -1,0 +1,1 @@
+"""Renders reports. Nothing here knows a feature."""

@@ -1,0 +1,44 @@
+"""The labelled facts that every renderer shows."""
+
+from __future__ import annotations
+
+from ..model.findings import Finding, Report
+
+_STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def finding_facts(finding: Finding) -> list[tuple[str, str]]:
+    ranks = finding.ranks or ()
+    facts = {
+        "step": "0 (the initial weights)" if finding.step == 0 else finding.step,
+        "op": finding.op,
+        "module": finding.module,
+        "rank" if len(ranks) == 1 else "ranks": ", ".join(map(str, ranks[:12])) + (", ..." if len(ranks) > 12 else ""),
+        "size": finding.size and finding.size.summary,
+    }
+    return [(label, str(value)) for label, value in facts.items() if value]
+
+
+def coverage_facts(report: Report) -> list[tuple[str, str]]:
+    coverage = report.coverage
+    if coverage is None:
+        return []
+    sources = [_STEP_SOURCES[source] for source in coverage.steps_from if source in _STEP_SOURCES]
+    threads = " or ".join(map(str, coverage.threads)) + (" thread" if coverage.threads == (1,) else " threads")
+    steps = count(report.steps, "step") + (f" ({', '.join(sources)})" if sources else "")
+    parts = [count(coverage.runs, "run"), steps, count(coverage.ranks, "rank"), threads]
+    return [
+        ("covers", ", ".join(parts) + (f", on {' and '.join(coverage.devices)}" if coverage.devices else "")),
+        ("compared", f"{count(coverage.tensors, 'tensor')} a step: loss, gradients, weights, buffers, optimizer state"),
+        ("varied", ", ".join(coverage.provoked)),
+    ]
+
+
+def footer(report: Report) -> str | None:
+    if report.folder is None:
+        return None
+    return f"{count(report.launches, 'launch', 'launches')}; their output and files are in {report.folder}"

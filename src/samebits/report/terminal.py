@@ -1,0 +1,82 @@
+"""The report on one screen."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from ..model.findings import Finding, Location, Report, Verdict
+from .facts import coverage_facts, finding_facts, footer
+
+_STYLES = {Verdict.SAME: "bold green", Verdict.DIFFERENT: "bold red", Verdict.INCONCLUSIVE: "bold yellow"}
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_FURTHER_LOCATIONS = 2
+_SAME_ADVICE = "A rare race, a later step or another machine can still differ. For more, raise --runs and --steps."
+
+
+def printable(text: str) -> str:
+    """The user's text as text, without escape codes."""
+    return _UNPRINTABLE.sub("?", text.expandtabs(4))
+
+
+def render_terminal(report: Report, width: int) -> Text:
+    return Text("\n").join(_lines(report, width))
+
+
+def _lines(report: Report, width: int) -> Iterator[Text]:
+    yield from _labelled(f"{report.verdict.value}: ", _STYLES[report.verdict], report.summary, width)
+    for finding in report.findings:
+        yield from _finding(finding, width)
+    if report.verdict is Verdict.SAME:
+        yield from _facts(coverage_facts(report), width)
+        yield Text()
+        yield from _labelled("", "", _SAME_ADVICE, width)
+    for note in report.notes:
+        yield from _labelled("Note: ", "bold yellow", note, width)
+    if text := footer(report):
+        yield Text(printable(text), "dim")
+
+
+def _finding(finding: Finding, width: int) -> Iterator[Text]:
+    yield from _labelled("", "", finding.summary, width, "bold")
+    yield from _facts(finding_facts(finding), width)
+    if finding.locations:
+        yield from (Text(), _place(finding.locations[0]), *_source(finding.locations[0], width))
+        yield from map(_place, finding.locations[1 : 1 + _FURTHER_LOCATIONS])
+    if finding.output:
+        yield from (Text(), Text("  The end of the job's output:", "dim"))
+        yield from (Text.assemble(("  | ", "dim"), printable(line[:300])) for line in finding.output)
+    if finding.advice:
+        yield Text()
+        yield from _labelled("Next: ", "bold", finding.advice, width)
+
+
+def _source(location: Location, width: int) -> Iterator[Text]:
+    lines = textwrap.dedent("\n".join(text for _, text in location.source)).split("\n")
+    digits = len(str(location.source[-1][0])) if location.source else 0
+    for (number, _), text in zip(location.source, lines, strict=False):
+        row = printable(f"{number:>{digits}} | {text}").rstrip()
+        yield Text(f"  > {row}", "bold") if number == location.line else Text(f"    {row}"[:width], "dim")
+
+
+def _place(location: Location) -> Text:
+    note = f"  ({location.note})" if location.note else ""
+    return Text.assemble("  ", (printable(f"{location.file}:{location.line}"), "cyan"), (printable(note), "dim"))
+
+
+def _facts(facts: list[tuple[str, str]], width: int) -> Iterator[Text]:
+    if facts:
+        yield Text()
+    for label, value in facts:
+        yield from _labelled(f"  {label:{max(len(name) for name, _ in facts)}}  ", "dim", value, width)
+
+
+def _labelled(label: str, label_style: str, text: str, width: int, style: str = "") -> Iterator[Text]:
+    """Wrapped with a hanging indent. Paths and flags stay whole, so that they can be copied."""
+    room = max(width - len(label), 20)
+    lines = textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False)
+    for number, line in enumerate(lines):
+        yield Text.assemble((" " * len(label) if number else label, label_style), (line, style))

@@ -1,0 +1,1 @@
+"""Launches, stops and stores runs, and reads their records."""

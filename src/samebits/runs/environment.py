@@ -1,0 +1,60 @@
+"""The job's environment: the way in for the probe, what is provoked, and trackers kept offline."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+
+from ..model.errors import UsageError
+from ..model.plan import BOOT_VARIABLE, PLAN_VARIABLE, Plan, Variation
+
+# glibc fills fresh memory with the complement: as float32, that is 0, 0.75, -0.37 and 3.0. None is NaN or
+# denormal, which could turn two different fills into one result.
+_MEMORY_BYTES = (0xFF, 0xC0, 0x41, 0xBF)
+_OFFLINE = {"COMET_START_ONLINE": "0", "NEPTUNE_MODE": "offline", "CLEARML_OFFLINE_MODE": "1"}
+
+
+def variation_for(number: int, command: Sequence[str], environment: Mapping[str, str]) -> Variation:
+    """What to provoke in the run `number`, counted from 0. What the user has set is left alone."""
+    # Python varies its hash seed by itself. Choosing it lets a traced run repeat an earlier one, but a shell
+    # script would take our value for the user's.
+    is_python = re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0]))
+    chooses_seed = is_python and "PYTHONHASHSEED" not in environment
+    return Variation(
+        hash_seed=random.SystemRandom().randrange(1, 2**32) if chooses_seed else None,
+        memory_byte=None if "MALLOC_PERTURB_" in environment else _MEMORY_BYTES[number % len(_MEMORY_BYTES)],
+    )
+
+
+def job_environment(plan: Plan, boot_folder: str, base: Mapping[str, str]) -> dict[str, str]:
+    environment = {"PYTHONUNBUFFERED": "1", **base, **_OFFLINE}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot_folder, base.get("PYTHONPATH")]))
+    environment[PLAN_VARIABLE] = plan.path
+    environment[BOOT_VARIABLE] = os.path.join(boot_folder, "sitecustomize.py")
+    if base.get("WANDB_MODE") != "disabled":
+        environment["WANDB_MODE"] = "offline"
+    if plan.variation.hash_seed is not None:
+        environment["PYTHONHASHSEED"] = str(plan.variation.hash_seed)
+    if plan.variation.memory_byte is not None:
+        environment["MALLOC_PERTURB_"] = str(plan.variation.memory_byte)
+    return environment
+
+
+def require_program(program: str, working_directory: str) -> None:
+    path = os.path.join(working_directory, program)
+    if shutil.which(path if os.sep in program else program):
+        return
+    if program.endswith(".py") and os.path.isfile(path):
+        hint = f"it is not executable; try: python {program}"
+    elif os.path.isfile(path):
+        hint = "it is not executable" if os.sep in program else f"it is not on PATH; try ./{program}"
+    elif " " in program:
+        hint = "no such program. Do not quote the command as a whole; for shell syntax, use: sh -c '...'"
+    elif re.match(r"\w+=", program):
+        hint = "no such program. Set variables before samebits, or begin the command with env"
+    else:
+        hint = "no such program"
+    raise UsageError(f"cannot run {program}: {hint}")

@@ -1,0 +1,177 @@
+"""The parent of the job. It guards the job's writes, and ends all of it when the host lets go or dies.
+
+The host sends the job's environment as one line on standard input, and closes that to stop the run.
+The keeper answers with JSON lines on standard output.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, Effect, Guard
+from ..model.plan import Plan
+from . import seccomp
+from .settling import Settler
+
+_TICK_SECONDS = 0.02
+_GRACE_SECONDS = 10
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# These must get the chance to end their work elsewhere. Everything else is killed outright, since a script's
+# own handler might upload a model or requeue a job.
+REMOTE_LAUNCHERS = frozenset({"srun", "mpirun", "mpiexec", "orterun", "prterun", "pdsh", "ssh", "docker", "podman"})
+_DOWNLOADERS = frozenset({"curl", "wget", "wget2", "aria2c"})
+_UNPACKERS = frozenset({"tar", "unzip", "gzip", "bzip2", "xz", "zstd", "7z"})
+
+
+class Keeper:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._guard = Guard(plan)
+        self._settler = Settler(self._guard.log)
+        self._listener: int | None = None
+        self._job: subprocess.Popen[bytes] | None = None
+        self._stopping = False
+        self._has_downloaded = False
+
+    def run(self, environment: dict[str, str]) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans and daemons stay our descendants
+        try:
+            self._start(environment)
+            _tell(guarded=self._listener is not None)
+            while not self._stopping:
+                self._serve(watch_host=True)
+        except OSError as error:
+            _tell(error=error.strerror or str(error), errno=error.errno)
+        finally:
+            self._end_job()
+            with contextlib.suppress(OSError):
+                self._settler.seal()
+
+    def _start(self, environment: dict[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        use_filter = seccomp.is_supported() and environment.get("SAMEBITS_SECCOMP") != "0" and _can_read_memory()
+
+        def in_child() -> None:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            listener = seccomp.install_filter() if use_filter else None
+            socket.send_fds(theirs, [b"."], [] if listener is None else [listener])
+
+        with ours, theirs, open(self._plan.output_log, "ab") as log:
+            self._job = subprocess.Popen(
+                self._plan.command,
+                cwd=self._plan.working_directory,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # so that a script's `kill 0` misses us
+                preexec_fn=in_child,
+            )
+            self._listener = next(iter(socket.recv_fds(ours, 1, 1)[1]), None)
+
+    def _serve(self, watch_host: bool) -> None:
+        """Answer the job's system calls for one tick."""
+        poller = select.poll()
+        for descriptor in (self._listener, 0 if watch_host else None):
+            if descriptor is not None:
+                poller.register(descriptor, select.POLLIN)
+        deadline = time.monotonic() + _TICK_SECONDS
+        while (remaining := deadline - time.monotonic()) > 0:
+            for descriptor, events in poller.poll(1000 * remaining):
+                if descriptor == self._listener and events & select.POLLIN:
+                    self._answer(descriptor)
+                else:
+                    poller.unregister(descriptor)
+                    self._stopping |= descriptor == 0
+        self._reap()
+        with contextlib.suppress(OSError):
+            os.utime(self._guard.log.heartbeat)
+            self._settler.tick(lambda: [process.pid for process in _descendants()])
+
+    def _answer(self, listener: int) -> None:
+        request = seccomp.receive(listener)
+        if request is None:
+            return
+        try:
+            changes = seccomp.changes_of(request)
+            if changes and changes[0].path == HANDSHAKE_PATH:
+                raise OSError(GUARDED_ERRNO, "guarded")
+            writes = any(change.effect in (Effect.WRITE, Effect.CREATE) for change in changes)
+            fetched = self._is_fetching(request.thread) if writes else None
+            self._settler.expect(self._guard.announce(changes, fetched))
+        except OSError as error:
+            seccomp.answer(listener, request, error.errno or errno.EIO)
+        else:
+            seccomp.answer(listener, request)
+
+    def _is_fetching(self, thread: int) -> bool | None:
+        """None for Python, where the probe can tell better."""
+        with open(f"/proc/{thread}/comm", errors="replace") as file:
+            program = file.read().strip()
+        self._has_downloaded |= program in _DOWNLOADERS
+        return True if program in _DOWNLOADERS or (self._has_downloaded and program in _UNPACKERS) else None
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._job is not None and ended[0] == self._job.pid:
+                    self._job.returncode = os.waitstatus_to_exitcode(ended[1])
+                    _tell(status=self._job.returncode)
+
+    def _end_job(self) -> None:
+        with contextlib.suppress(OSError), open(self._plan.stop_file, "w"):
+            pass
+        deadline = time.monotonic() + _GRACE_SECONDS
+        asked: set[psutil.Process] = set()
+        # Parents come first, so that no shell goes on to its next command and no launcher restarts a worker.
+        while (processes := _descendants()) and time.monotonic() < deadline + _GRACE_SECONDS:
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    if process.name() not in REMOTE_LAUNCHERS or time.monotonic() > deadline:
+                        process.kill()
+                    elif process not in asked:
+                        asked.add(process)
+                        process.terminate()
+            self._serve(watch_host=False)
+
+
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def _can_read_memory() -> bool:
+    """Yama's stricter settings forbid reading even a child's paths."""
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope") as file:
+            return int(file.read()) < 2
+    except OSError:
+        return os.path.exists("/proc/self/mem")
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _tell(**message: object) -> None:
+    with contextlib.suppress(OSError):  # the host may be dead
+        os.write(1, json.dumps(message).encode() + b"\n")
+
+
+def main(plan_path: str) -> None:
+    if line := sys.stdin.buffer.readline():
+        Keeper(Plan.load(plan_path)).run(json.loads(line))

@@ -1,0 +1,130 @@
+"""Runs the user's command under a plan, and undoes its writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ..journal.log import Log
+from ..journal.scope import cache_folders
+from ..journal.undo import Outcome
+from ..model.errors import UsageError
+from ..model.plan import Plan, Variation, Window
+from ..model.records import Record
+from ..model.runs import Ending, Run
+from .environment import job_environment
+from .job import Job
+from .store import Store, size_of
+from .supervision import Patience, Supervisor
+
+_POLL_SECONDS = 0.03
+_NEARLY_FULL_BYTES = 256 << 10
+
+
+class Progress(Protocol):
+    def begin(self, name: str, steps: int) -> None: ...
+    def advance(self, step: int) -> None: ...
+    def output(self, data: bytes) -> None: ...
+    def end(self) -> None: ...
+    def say(self, message: str) -> None: ...
+
+
+@dataclass
+class Launcher:
+    """Launches the runs of one check, one after another."""
+
+    command: Sequence[str]
+    store: Store
+    folder: Path
+    progress: Progress
+    patience: Patience = field(default_factory=Patience)
+    keep: Sequence[str] = ()
+    is_interrupted: Callable[[], bool] = lambda: False
+    launches: int = 0
+    outcomes: list[Outcome] = field(default_factory=list)
+    guarded: bool = True  # by the keeper, in every run so far
+    _boot_folder: str = ""
+    _last_start: float = 0.0
+
+    def launch(
+        self,
+        name: str,
+        steps: int,
+        variation: Variation,
+        window: Window | None = None,
+        has_shown_enough: Callable[[Sequence[Record]], bool] = lambda _: False,
+    ) -> Run:
+        plan = self._prepare(name, steps, variation, window)
+        self._wait_for_another_second()
+        environment = job_environment(plan, self._boot_folder, os.environ)
+        Log.create(plan.journal, written=os.path.join(plan.folder, "written"))
+        run = None
+        try:
+            job = Job(plan, environment, self.store.lock_descriptors)
+            self.launches += 1
+            self.progress.begin(name, steps)
+            try:
+                run = self._follow(name, job, has_shown_enough)
+            finally:
+                job.stop()
+                self.progress.end()
+        finally:
+            # A run that got nowhere may have left a download half done.
+            got_going = run is not None and (bool(run.trainers) or run.status == 0)
+            self.outcomes.append(self.store.undo(got_going, room=self.store.limit - size_of(self.folder)))
+        self.guarded &= job.news.get("guarded", True)
+        if "error" in job.news:
+            if job.news["errno"] in (errno.ENOENT, errno.ENOEXEC, errno.EACCES):
+                raise UsageError(f"cannot run {self.command[0]}: {job.news['error']}; check its first line (#!)")
+            raise OSError(job.news["errno"], job.news["error"])
+        return dataclasses.replace(run, refused=tuple(self.outcomes[-1].refused.items()))
+
+    def _prepare(self, name: str, steps: int, variation: Variation, window: Window | None) -> Plan:
+        self._boot_folder = self._boot_folder or self.store.install_probe()
+        folder, here = self.folder / name.replace(" ", "-"), str(self.store.working_directory)
+        kept = [*(os.path.realpath(path) for path in self.keep), *cache_folders(os.environ, here)]
+        plan = Plan((), here, str(self.store.path), str(folder), steps, variation, window, tuple(kept))
+        plan = dataclasses.replace(plan, command=tuple(word.replace("{out}", plan.out) for word in self.command))
+        for path in (plan.records, plan.out, plan.trackers):
+            os.makedirs(path)
+        plan.save()
+        return plan
+
+    def _wait_for_another_second(self) -> None:
+        """So that each moment of this run falls in another second than that moment of the last."""
+        time.sleep(max(0.0, self._last_start + 2 - time.monotonic()) if self.launches else 0)
+        self._last_start = time.monotonic()
+
+    def _follow(self, name: str, job: Job, has_shown_enough: Callable[[Sequence[Record]], bool]) -> Run:
+        supervisor = Supervisor(job, self.patience)
+        ending = None
+        while ending is None:
+            time.sleep(_POLL_SECONDS)
+            job.listen()  # before the records, so that those of a job that has exited are whole
+            records = job.records()
+            self._show_output(job)
+            self.progress.advance(min((record.last_step for record in records if record.trainer), default=0))
+            ending = Ending.INTERRUPTED if self.is_interrupted() else supervisor.ending(records)
+            if ending is None and has_shown_enough(records):
+                ending = Ending.STOPPED
+        cut_short = frozenset(record.path for record in supervisor.on_their_way(records))
+        waited, status = supervisor.waited, job.news.get("status")
+        stack = job.stack(records) if ending in (Ending.IDLE, Ending.TIMED_OUT) else ()
+        job.stop()
+        self._show_output(job)
+        is_full = shutil.disk_usage(self.store.path).free < _NEARLY_FULL_BYTES
+        records = job.records()
+        return Run(
+            name, job.plan, ending, status, tuple(records), job.last_lines(), cut_short, waited, stack, (), is_full
+        )
+
+    def _show_output(self, job: Job) -> None:
+        if self.launches == 1 and (data := job.new_output()):
+            self.progress.output(data)

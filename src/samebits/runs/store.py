@@ -1,0 +1,177 @@
+"""The folder in which runs and reports are kept (docs/files.md)."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from ..journal.undo import Outcome, undo
+from ..model.errors import FormatError, StoreBusyError, UsageError
+from ..model.findings import REPORT_FORMAT, Report
+from ..model.plan import journal_folder
+
+DEFAULT_NAME = ".samebits"
+DEFAULT_LIMIT_BYTES = 2 << 30
+MAX_CHECKS = 20
+
+_MARKER = "samebits-store-1"
+_PACKAGE = Path(__file__).resolve().parents[1]
+_PROBE_PARTS = ("__init__.py", "torch_private.py", "model", "fingerprints", "journal", "probe")
+_LOCK_PATIENCE_SECONDS = 2  # enough for the keeper of a killed check to end its job
+
+
+class Store:
+    def __init__(self, path: Path, working_directory: Path, limit: int = DEFAULT_LIMIT_BYTES) -> None:
+        self.working_directory = working_directory.resolve()
+        self.path = (self.working_directory / path).resolve()
+        self.limit = limit
+        self.lock_descriptors: list[int] = []
+        self.journal = Path(journal_folder(str(self.path)))
+        self.originals = self.path / "originals"  # never pruned
+        self._checks = self.path / "checks"
+
+    def exists(self) -> bool:
+        return (self.path / _MARKER).exists()
+
+    def create(self) -> None:
+        if self.working_directory.is_relative_to(self.path):
+            raise UsageError(f"the store {self.path} must not contain the working directory")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if any(self.path.iterdir()) and not self.exists():
+                raise UsageError(f"{self.path} holds other files; give --store a new or empty folder")
+            (self.path / _MARKER).touch()
+            (self.path / "empty").mkdir(exist_ok=True)
+            (self.path / ".gitignore").write_text("*\n")
+        except OSError as error:
+            if is_disk_full(error):
+                raise
+            raise UsageError(f"cannot use {self.path} as the store ({error.strerror}); try --store DIR") from None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the store and the working directory. Two checks in one folder would undo each other's writes."""
+        with contextlib.ExitStack() as stack:
+            for path, flags in ((self.path / _MARKER, os.O_RDWR), (self.working_directory, os.O_RDONLY)):
+                self.lock_descriptors.append(os.open(path, flags))
+                stack.callback(lambda: os.close(self.lock_descriptors.pop()))
+                if not _lock(self.lock_descriptors[-1]):
+                    folder = self.path if flags == os.O_RDWR else path
+                    raise StoreBusyError(f"another samebits check is already running in {folder}; wait for it to end")
+            yield
+
+    def undo(self, keep_downloads: bool, room: float) -> Outcome:
+        rescue = self.originals / time.strftime("%Y%m%d-%H%M%S")
+        base = str(self.working_directory)
+        return undo(str(self.journal), rescue=str(rescue), base=base, room=room, keep_downloads=keep_downloads)
+
+    def recover(self) -> Outcome | None:
+        """Finish the work of a check that was killed."""
+        return self.undo(keep_downloads=False, room=float("inf")) if self.journal.exists() else None
+
+    def install_probe(self) -> str:
+        """Copy the probe to where other nodes and containers can reach it, and return its boot folder."""
+        target = self.path / "probe"
+        if os.pathsep in str(target) or os.statvfs(self.path).f_flag & getattr(os, "ST_NOEXEC", 0):
+            return str(_PACKAGE / "probe" / "boot")
+        _remove(target)
+        target.mkdir()
+        for name in _PROBE_PARTS:
+            for source in [_PACKAGE / name, *sorted((_PACKAGE / name).rglob("*"))]:
+                copy = target / source.relative_to(_PACKAGE)
+                _ = copy.mkdir() if source.is_dir() else shutil.copy2(source, copy)
+        return str(target / "probe" / "boot")
+
+    def new_check(self) -> Path:
+        numbers = [int(folder.name) for folder in self.checks()]
+        folder = self._checks / str(max(numbers, default=0) + 1)
+        folder.mkdir(parents=True)
+        return folder
+
+    def checks(self) -> list[Path]:
+        """Oldest first."""
+        folders = self._checks.iterdir() if self._checks.is_dir() else ()
+        return sorted((folder for folder in folders if folder.name.isdecimal()), key=lambda folder: int(folder.name))
+
+    def save_report(self, check: Path, report: Report) -> None:
+        (check / "report.part").write_text(report.to_json())
+        (check / "report.part").rename(check / "report.json")
+
+    def load_report(self, identifier: str | None) -> Report:
+        paths = {folder.name: folder / "report.json" for folder in self.checks() if (folder / "report.json").exists()}
+        if not paths:
+            raise UsageError(f"there are no saved reports in {self.path}")
+        if identifier is not None and identifier not in paths:
+            raise UsageError(f"there is no report {identifier}; the saved ones are {', '.join(paths)}")
+        path = paths[identifier or list(paths)[-1]]
+        try:
+            fields = json.loads(path.read_bytes())
+            if isinstance(fields, dict) and fields.get("format", 0) > REPORT_FORMAT:
+                raise FormatError(f"{path} was written by a newer samebits; upgrade to read it")
+            return msgspec.convert(fields, Report)
+        except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
+            raise FormatError(f"{path} is not a samebits report: {error}") from None
+
+    def prune(self) -> list[Path]:
+        """Keep within the limits, oldest first. Returns what had to go from the newest check."""
+        checks = self.checks()
+        sizes = {check: size_of(check) for check in checks}
+        while len(checks) > MAX_CHECKS or (len(checks) > 1 and sum(map(sizes.__getitem__, checks)) > self.limit):
+            _remove(checks.pop(0))
+        removed: list[Path] = []
+        excess = sum(map(sizes.__getitem__, checks)) - self.limit
+        parts = (part for check in checks for part in check.glob("*/*")) if excess > 0 else ()
+        for size, part in sorted(((size_of(part), part) for part in parts), reverse=True):
+            if excess > 0:
+                _remove(part)
+                removed.append(part)
+                excess -= size
+        return removed
+
+    def clean(self) -> int:
+        """Remove every saved check, and return how many there were."""
+        count = len(self.checks())
+        _remove(self._checks)
+        _remove(self.path / "probe")
+        return count
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def size_of(path: Path) -> int:
+    if not path.is_dir() or path.is_symlink():
+        return path.lstat().st_size
+    return sum(os.lstat(os.path.join(folder, name)).st_size for folder, _, names in os.walk(path) for name in names)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _lock(descriptor: int) -> bool:
+    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        except OSError:  # a file system without locks
+            return True
+        else:
+            return True

@@ -1,0 +1,121 @@
+"""Decides when a run is over: done, ended, stuck, or of no use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from ..journal.log import Log
+from ..model.records import Record
+from ..model.runs import Ending
+from .job import Job, is_local
+from .keeper import REMOTE_LAUNCHERS
+
+DEFAULT_TIMEOUT_SECONDS = 600
+IDLE_SECONDS = 60
+
+_LAGGARD_SECONDS = 20
+_LOOK_SECONDS = 1
+_BUSY_CPU_SECONDS = 0.02  # in one look; less is a process that only polls
+
+
+@dataclass(frozen=True)
+class Patience:
+    timeout: float = DEFAULT_TIMEOUT_SECONDS  # without a step
+    idle: float = IDLE_SECONDS  # without any sign of work
+
+
+class Supervisor:
+    def __init__(self, job: Job, patience: Patience) -> None:
+        self._job, self._patience = job, patience
+        self._steps = 0
+        self._last_step = self._last_activity = self._last_look = time.monotonic()
+        self._work = (0.0, 0)
+        self._unprobed_looks = 0
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._last_step
+
+    def ending(self, records: Sequence[Record]) -> Ending | None:
+        """None while the run should go on."""
+        now = time.monotonic()
+        if (steps := sum(len(record.steps) for record in records)) != self._steps:
+            self._steps, self._last_step, self._last_activity = steps, now, now
+        if any(record.errors for record in records):
+            return Ending.PROBE_FAILED
+        if self._has_exited(records):
+            return Ending.EXITED
+        if self._is_done(records):
+            return Ending.STOPPED
+        if now - self._last_look > _LOOK_SECONDS:
+            self._last_look = now
+            self._look(records)
+        if self._unprobed_looks > 1:
+            return Ending.UNPROBED
+        if now - self._last_activity > self._patience.idle:
+            return Ending.IDLE
+        return Ending.TIMED_OUT if self.waited > self._patience.timeout else None
+
+    def on_their_way(self, records: Sequence[Record]) -> list[Record]:
+        """Trainers that have steps left to do, and may still do them."""
+        behind = [r for r in records if r.trainer and r.last_step < self._job.plan.steps and r.exit is None]
+        alive = {process.pid for process in self._job.processes()} if behind else set()
+        return [r for r in behind if not is_local(r) or (r.process is not None and r.process.pid in alive)]
+
+    def _has_exited(self, records: Sequence[Record]) -> bool:
+        status = self._job.news.get("status")
+        if status is None:
+            return not self._job.has_keeper
+        if status != 0:
+            return True
+        if any(record.trainer for record in records):  # a script may have put the training in the background
+            return not any(map(is_local, self.on_their_way(records)))
+        return not self._job.processes()
+
+    def _is_done(self, records: Sequence[Record]) -> bool:
+        done = [record for record in records if record.last_step >= self._job.plan.steps]
+        if not done:
+            return False
+        trainers = [record.trainer for record in records if record.trainer]
+        ranks_are_missing = len({t.rank for t in trainers}) < max(t.world_size or 1 for t in trainers)
+        if self.on_their_way(records):
+            return False
+        return self.waited > _LAGGARD_SECONDS or not (ranks_are_missing or self._has_silent_sibling(done, records))
+
+    def _has_silent_sibling(self, done: Sequence[Record], records: Sequence[Record]) -> bool:
+        """Without a process group, nothing says how many trainers there are. One may be slow to start."""
+        ungrouped = [r.process for r in done if r.process and r.trainer and r.trainer.world_size is None]
+        parents = {process.parent for process in ungrouped}
+        silent = {r.process.pid for r in records if r.process and r.process.parent in parents and r.imports_torch}
+        silent -= {r.process.pid for r in records if r.process and r.trainer}
+        return bool(silent) and any(process.pid in silent for process in self._job.processes())
+
+    def _look(self, records: Sequence[Record]) -> None:
+        processes = self._job.processes()
+        cpu, transferred, elsewhere = 0.0, 0, False
+        for process in processes:
+            with contextlib.suppress(psutil.Error, AttributeError):
+                elsewhere |= process.name() in REMOTE_LAUNCHERS
+                cpu += sum(process.cpu_times()[:4])
+                transferred += sum(process.io_counters()[4:6]) >> 16
+        with contextlib.suppress(OSError):  # the keeper is silent while it copies a large original
+            elsewhere |= time.time() - os.stat(Log(self._job.plan.journal).heartbeat).st_mtime > _LOOK_SECONDS
+        if elsewhere or abs(cpu - self._work[0]) > _BUSY_CPU_SECONDS or transferred != self._work[1]:
+            self._last_activity = time.monotonic()
+        self._work = cpu, transferred
+        unprobed = not any(record.imports_torch for record in records) and any(map(_has_loaded_torch, processes))
+        self._unprobed_looks = self._unprobed_looks + 1 if unprobed else 0
+
+
+def _has_loaded_torch(process: psutil.Process) -> bool:
+    try:
+        with open(f"/proc/{process.pid}/maps", "rb") as maps:
+            return b"libtorch_python" in maps.read()
+    except OSError:
+        return False
