@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,14 +16,25 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
 next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+EXTENSION_PATH: str = torch._C.__file__
 MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Hide our own tensor operations from autograd and from every mode, the user's and ours."""
-    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes(), torch.no_grad():
-        yield
+
+    def __enter__(self) -> None:
+        self._functions = torch._C.DisableTorchFunction()
+        self._functions.__enter__()
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+        self._functions.__exit__(None, None, None)
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -138,7 +148,7 @@ def enter_at_bottom(mode: TorchDispatchMode) -> None:
     stack = _python_dispatch._get_current_dispatch_mode_stack()
     if mode in stack:
         return
-    with _python_dispatch._disable_current_modes():
+    with unobserved():
         mode.__enter__()
 
 

@@ -11,7 +11,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ..model.records import Slot
+from ..model.records import BEFORE_UPDATE, Slot
 from ..model.traces import INITIAL, UNREAD, Op, Operand, Role
 from .align import Side, align
 
@@ -53,6 +53,7 @@ def find_origin(first: Sequence[Op], second: Sequence[Op], step: int, slots: Col
     if step == 0:  # the data may have differed before the weights were even made
         starts = [{INITIAL: {slot.name for slot in slots}}, {"loss": {"loss"}}]
     else:
+        slots = [slot for slot in slots if slot.kind in BEFORE_UPDATE] or slots
         starts = [{slot.kind.value: {s.name for s in slots if s.kind is slot.kind} for slot in slots}]
     origins: list[Origin] = []
     for names in starts:
@@ -110,8 +111,7 @@ class _Search:
             ours, theirs = marks[0][kind], marks[1][kind]
             operands = [dict(zip(json.loads(op.scalars), op.inputs, strict=True)) for op in (ours, theirs)]
             for name in sorted(names[kind] & operands[0].keys() & operands[1].keys()):
-                if _differ(operands[0][name], operands[1][name]):
-                    self._follow((ours, theirs), (operands[0][name], operands[1][name]))
+                self._follow((ours, theirs), (operands[0][name], operands[1][name]))
 
     def push(self, ours: Op | None, theirs: Op | None) -> None:
         if (ours or theirs) not in self._seen:
@@ -180,14 +180,13 @@ class _Search:
             if partner is not None and partner.scalars != view.scalars:
                 self._origins.append(Origin(How.SELECTION, view, partner, view.index))
                 return True
-        if last[0] is None or last[1] is None:
+        ours, theirs = last
+        if ours is None or theirs is None:
             how = How.UNSEEN
         else:
-            places = [
-                (x.address - op.outputs[at].address, at, x.layout) for (op, at), x in zip(last, operands, strict=True)
-            ]  # type: ignore[misc]
-            is_same_tensor = self._sides[0].partners.get(last[0][0]) is last[1][0] and places[0] == places[1]
-            how = How.OVERWRITTEN if is_same_tensor else How.SELECTION
+            is_same_writer = self._sides[0].partners.get(ours[0]) is theirs[0]
+            is_same_part = _part_of(*ours, operands[0]) == _part_of(*theirs, operands[1])
+            how = How.OVERWRITTEN if is_same_writer and is_same_part else How.SELECTION
         self._origins.append(Origin(how, *readers, readers[0].index, writer=writer if how is How.OVERWRITTEN else None))
         return True
 
@@ -198,6 +197,8 @@ class _Search:
         """Queue the ops that wrote this operand differently, and say whether there are any."""
         found = False
         for writer, position in self._sides[side].writers(operand, reader):
+            if writer.operator.role is Role.UPDATE:  # the records show that the runs agreed after it
+                continue
             partner = self._sides[side].partners.get(writer)
             output = writer.outputs[position]
             theirs = partner.outputs[position : position + 1] if partner else ()
@@ -205,6 +206,10 @@ class _Search:
                 self.push(*((writer, partner) if side == 0 else (partner, writer)))
                 found = True
         return found
+
+
+def _part_of(writer: Op, position: int, read: Operand) -> tuple[object, ...]:
+    return position, read.address - writer.outputs[position].address, read.layout
 
 
 def _was_overwritten(written: Operand, read: Operand) -> bool:

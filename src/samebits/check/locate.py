@@ -12,7 +12,7 @@ from ..analysis.origin import How, Origin, find_origin
 from ..model.errors import FormatError
 from ..model.findings import Finding
 from ..model.plan import Window
-from ..model.records import Kind, Record
+from ..model.records import BEFORE_UPDATE, Kind, Record
 from ..model.runs import Run
 from ..runs.launch import Launcher
 from ..runs.reading import read_samples, read_trace
@@ -24,35 +24,34 @@ _STEPS_BEFORE, _STEPS_AFTER = 8, 12  # the first bad step of a race moves from r
 _SAMPLED_SLOTS = 3
 
 
+class _NotLocated(Exception):
+    """Why the traces do not show an op, as a clause."""
+
+
 def locate(launcher: Launcher, first: Run, second: Run, found: Sequence[Difference]) -> tuple[Finding, list[str]]:
     """The finding for two runs that differ, and notes on how it was reached."""
     try:
         traced = _trace_until_different(launcher, first, second, _window_around(found[0], first.plan.steps))
-        if not isinstance(traced, str):
-            traced = _read_origin(traced, found[0], first.plan.working_directory)
-            if not isinstance(traced, str):
-                return traced
-    except FormatError as error:
-        traced = str(error)
-    except OSError as error:
-        traced = "the disk is full" if is_disk_full(error) else str(error)
-    return explain.unlocated(found, len(first.trainers), explain.measure(found[0]), traced), []
+        return _read_origin(traced, found[0], first.plan.working_directory)
+    except (_NotLocated, FormatError, OSError) as error:
+        reason = "the disk is full" if isinstance(error, OSError) and is_disk_full(error) else str(error)
+        return explain.unlocated(found, len(first.trainers), explain.measure(found[0]), reason), []
 
 
 def _window_around(difference: Difference, steps: int) -> Window:
     step = difference.step
     samples = [slot.key for slot in difference.slots if slot.kind is not Kind.LOSS][:_SAMPLED_SLOTS]
     first = 0 if step <= _FROM_THE_START_UP_TO else step - _STEPS_BEFORE
-    return Window(first, min(steps, step + _STEPS_AFTER) if step else 1, tuple(samples))
+    began_in_update = step > 0 and not any(slot.kind in BEFORE_UPDATE for slot in difference.slots)
+    return Window(first, min(steps, step + _STEPS_AFTER) if step else 1, tuple(samples), began_in_update)
 
 
-def _trace_until_different(launcher: Launcher, first: Run, second: Run, window: Window) -> list[Difference] | str:
-    """The differences between two traced runs, or why there are none."""
+def _trace_until_different(launcher: Launcher, first: Run, second: Run, window: Window) -> list[Difference]:
     if launcher.is_interrupted():
-        return "the check was interrupted"
+        raise _NotLocated("the check was interrupted")
     reference = launcher.launch("traced run 1", window.last, first.plan.variation, window)
     if gap := gap_in(reference):
-        return _reason(gap)
+        raise _NotLocated(_reason(gap))
     variation = second.plan.variation
     if differences(first.trainers, reference.trainers):
         # The difference does not need other garbage in fresh memory, which would only make noise in the trace.
@@ -62,9 +61,9 @@ def _trace_until_different(launcher: Launcher, first: Run, second: Run, window: 
         if found := differences(reference.trainers, run.trainers):
             return found
         if gap := gap_in(run):
-            return _reason(gap)
+            raise _NotLocated(_reason(gap))
         variation = second.plan.variation
-    return f"{_MAX_TRACED_RUNS} traced runs all agreed; the difference is rare, or tracing changes the timing it needs"
+    raise _NotLocated(f"{_MAX_TRACED_RUNS} traced runs all agreed: the difference is rare, or depends on timing")
 
 
 def _has_parted_from(reference: Run) -> Callable[[Sequence[Record]], bool]:
@@ -80,7 +79,7 @@ def _reason(gap: Finding) -> str:
     return gap.summary[0].lower() + gap.summary[1:].rstrip(".")
 
 
-def _read_origin(found: Sequence[Difference], untraced: Difference, base: str) -> tuple[Finding, list[str]] | str:
+def _read_origin(found: Sequence[Difference], untraced: Difference, base: str) -> tuple[Finding, list[str]]:
     origins: list[tuple[Difference, Origin]] = []
     for difference in found:
         if difference.step <= max(found[0].step, 1):
@@ -88,7 +87,7 @@ def _read_origin(found: Sequence[Difference], untraced: Difference, base: str) -
             if origin := find_origin(traces[0], traces[1], difference.step, difference.slots):
                 origins.append((difference, origin))
     if not origins:
-        return "what differs was not among the traced tensors"
+        raise _NotLocated("what differs was not among the traced tensors")
     # A rank whose first difference arrived in a collective is one that it spread to.
     local = [entry for entry in origins if entry[1].how is not How.RECEIVED]
     earliest = min((origin.op.step for _, origin in local), default=0)

@@ -31,8 +31,8 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
             return _report(Verdict.DIFFERENT, summary, runs, finding, notes)
         if gap := gap_in(run) or _unequal_trainers(runs[0], run):
             return inconclusive(gap, runs)
-        if finding := _unequal_lengths(runs[0], run):
-            return _report(Verdict.DIFFERENT, f"Runs 1 and {number + 1} end at different steps.", runs, finding)
+        if lengths := _unequal_lengths(runs[0], run):
+            return _report(Verdict.DIFFERENT, f"Runs 1 and {number + 1} end at different steps.", runs, lengths)
     return _report(Verdict.SAME, f"{run_count} runs gave the same bits.", runs)
 
 
@@ -77,7 +77,7 @@ def _coverage(runs: Sequence[Run]) -> Coverage:
     records = [record for run in runs for record in run.trainers]
     trainers = [record.trainer for record in records if record.trainer]
     firsts = [min(run.trainers, key=lambda record: record.rank).trainer for run in runs]
-    varied = {
+    varied: dict[str, set[int | None]] = {
         "the hash seed": {trainer.string_hash for trainer in firsts if trainer},
         "fresh memory": {trainer.fresh_memory for trainer in firsts if trainer} - {None},
     }

@@ -29,9 +29,9 @@ def _keyed_sum(array: Any) -> int:
     if kernel is None:
         return _portable_sum(array)
     if not array.flags.c_contiguous and array.itemsize <= 16:
-        return kernel.sum_strided(array.ctypes.data, array.itemsize, array.shape, array.strides)
+        return kernel.sum_strided(array.ctypes.data, native.strided_layout(array.itemsize, array.shape, array.strides))
     array = array if array.flags.c_contiguous else array.copy()
-    return kernel.sum_spans([array.ctypes.data, array.nbytes, 0], min(os.cpu_count() or 1, 8))[0]
+    return kernel.long_sum(array.ctypes.data, array.nbytes, min(os.cpu_count() or 1, 8))
 
 
 def _portable_sum(array: Any) -> int:

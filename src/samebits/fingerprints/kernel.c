@@ -18,7 +18,9 @@ enum {
     STREAMS = 4,
     PREFETCH_BYTES = 1024,
     GATHER_BYTES = 16 << 10,
-    BYTES_PER_THREAD = 4 << 20, /* below this, starting a thread costs more than it saves */
+    BYTES_PER_NEW_THREAD = 4 << 20, /* below these, a thread costs more than it saves */
+    BYTES_PER_POOL_THREAD = 128 << 10,
+    LARGEST_SHARE = 4 << 20,
     MAX_THREADS = 64,
     MAX_DIMS = 64,
 };
@@ -214,42 +216,60 @@ typedef struct {
     u64 address, size, position;
 } Span;
 
-/* One thread's work: the bytes from `begin` to `end` of all the spans laid end to end. */
+/* The spans, laid end to end and cut into equal shares, which threads take one after another. */
 typedef struct {
     const Span *spans;
-    u64 count, begin, end, *sums;
-} Share;
+    u64 total, share, next, *sums;
+} Work;
 
-static void *sum_share(void *argument) {
-    const Share *share = argument;
-    u64 start = 0;
-    for (u64 i = 0; i < share->count && start < share->end; start += share->spans[i++].size) {
-        const Span *span = &share->spans[i];
-        u64 from = share->begin > start ? share->begin - start : 0, to = min(span->size, share->end - start);
-        if (from >= to) continue;
-        u64 sum = sum_at((const u8 *)(uintptr_t)span->address + from, to - from, span->position + from);
-        __atomic_fetch_add(&share->sums[i], sum, __ATOMIC_RELAXED);
+static void take_shares(void *argument) {
+    Work *work = argument;
+    u64 span = 0, span_start = 0, at;
+    while ((at = __atomic_fetch_add(&work->next, work->share, __ATOMIC_RELAXED)) < work->total) {
+        for (u64 end = min(at + work->share, work->total); at < end;) {
+            while (span_start + work->spans[span].size <= at) span_start += work->spans[span++].size;
+            const Span *within = &work->spans[span];
+            u64 offset = at - span_start, size = min(within->size - offset, end - at);
+            u64 sum = sum_at((const u8 *)(uintptr_t)within->address + offset, size, within->position + offset);
+            __atomic_fetch_add(&work->sums[span], sum, __ATOMIC_RELAXED);
+            at += size;
+        }
     }
+}
+
+static void *take_shares_in_thread(void *work) {
+    take_shares(work);
     return NULL;
 }
 
-/* Adds each span's sum to its entry in `sums`. Threads last for one call, so a fork inherits none. */
-void samebits_sum_spans(const Span *spans, u64 count, u64 *sums, u64 threads) {
-    u64 total = 0;
-    for (u64 i = 0; i < count; i++) total += spans[i].size;
-    threads = min(min(threads, MAX_THREADS), total / BYTES_PER_THREAD);
-    if (threads == 0) threads = 1;
+/* The signature of GOMP_parallel, which every OpenMP runtime offers. */
+typedef void (*Pool)(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
 
-    Share shares[MAX_THREADS];
+/* Adds each span's sum to its entry in `sums`. Without a pool, threads last for one call, so a fork inherits none. */
+void samebits_sum_spans(const Span *spans, u64 count, u64 *sums, u64 threads, Pool pool) {
+    Work work = {.spans = spans, .sums = sums};
+    for (u64 i = 0; i < count; i++) work.total += spans[i].size;
+    u64 useful = min(threads, work.total / (pool ? BYTES_PER_POOL_THREAD : BYTES_PER_NEW_THREAD));
+    if (useful < 2) {
+        work.share = work.total + 1;
+        take_shares(&work);
+        return;
+    }
+    work.share = min(LARGEST_SHARE, (work.total / useful / BLOCK_BYTES + 1) * BLOCK_BYTES);
+    if (pool) {
+        pool(take_shares, &work, threads, 0); /* asking for fewer would resize the pool */
+        return;
+    }
     pthread_t handles[MAX_THREADS];
-    int started[MAX_THREADS];
-    u64 each = (total / threads / BLOCK_BYTES + 1) * BLOCK_BYTES;
-    for (u64 i = 0; i < threads; i++) {
-        shares[i] = (Share){spans, count, i * each, (i + 1) * each, sums};
-        started[i] = i > 0 && pthread_create(&handles[i], NULL, sum_share, &shares[i]) == 0;
-    }
-    for (u64 i = 0; i < threads; i++) {
-        if (started[i]) pthread_join(handles[i], NULL);
-        else sum_share(&shares[i]);
-    }
+    u64 started = 0;
+    while (started + 1 < min(useful, MAX_THREADS) && !pthread_create(&handles[started], NULL, take_shares_in_thread, &work))
+        started++;
+    take_shares(&work);
+    while (started) pthread_join(handles[--started], NULL);
+}
+
+u64 samebits_sum_threaded(const u8 *data, u64 size, u64 threads, Pool pool) {
+    u64 sum = 0;
+    samebits_sum_spans(&(Span){(uintptr_t)data, size, 0}, 1, &sum, threads, pool);
+    return sum;
 }

@@ -53,13 +53,11 @@ def start_sums(pieces: Sequence[Piece]) -> list[int | Pending]:
         else:
             item = tensor.element_size()
             strides = [stride * item for stride in tensor.stride()]
-            results[index] = kernel.sum_strided(tensor.data_ptr(), item, tensor.shape, strides)
+            results[index] = kernel.sum_strided(tensor.data_ptr(), native.strided_layout(item, tensor.shape, strides))
     if kernel is not None and spans:
-        totals: dict[int, int] = defaultdict(int)
+        totals = [0] * len(pieces)
         for index, value in zip(owners, kernel.sum_spans(spans, torch.get_num_threads()), strict=True):
-            totals[index] += value
-        for index, value in totals.items():
-            results[index] = value & MASK
+            results[index] = totals[index] = (totals[index] + value) & MASK
     for device, indices in elsewhere.items():
         sums = _kernel_for(device)([(pieces[i][0].contiguous(), pieces[i][1]) for i in indices])
         for slot, index in enumerate(indices):

@@ -12,35 +12,52 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .. import torch_private
-from ..model.errors import UnsupportedValueError
+from ..model.errors import NoDataError, UnsupportedValueError
 from .definition import MASK, header
 from .sums import WHOLE, Pending, Piece, finish_sums, start_sums
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-class NoDataError(UnsupportedValueError):
-    """A tensor has a shape but no memory."""
-
-
 class TensorQueue:
     """Collects plain tensors, so that one call reads them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, local: bool = False) -> None:
+        self._local = local  # a DTensor stands for its local part, not for the whole
         self._waiting: list[Piece] = []
         self._started: list[int | Pending] = []
         self._headers: list[int] = []
         self._sharded: dict[tuple[Any, int], list[int]] = defaultdict(list)
 
-    def add(self, tensor: torch.Tensor) -> int:
-        """Queue a plain tensor, and return the index of its fingerprint."""
+    def add(self, tensor: torch.Tensor) -> int | tuple[str, list[Any]]:
+        """Queue a tensor and return the index of its fingerprint; or the tag and the parts that it is made of."""
+        if is_plain(tensor):
+            return self._add_whole(tensor)
+        if not torch_private.is_dtensor(tensor):
+            return _take_apart(tensor)
+        return self.add(torch_private.local_tensor(tensor)) if self._local else self._add_dtensor(tensor)
+
+    def add_plain(self, values: Sequence[Any]) -> list[int | None]:
+        """Queue those of `values` that need no special care, as nearly all weights do. None stands for the others."""
+        indices: list[int | None] = []
+        waiting, headers = self._waiting, self._headers
+        for value in values:
+            if type(value) in _PLAIN_TYPES and _is_ordinary(value):
+                indices.append(len(headers))
+                waiting.append((value, WHOLE))
+                headers.append(header(value.dtype, value.shape))
+            else:
+                indices.append(None)
+        return indices
+
+    def _add_whole(self, tensor: torch.Tensor) -> int:
         return self._add(tensor, WHOLE, header(tensor.dtype, tensor.shape))
 
     def add_shard(self, tensor: torch.Tensor, offsets: Sequence[int], whole: Sequence[int]) -> int:
         """Queue a box within a larger tensor. Its result is its keyed sum, without a header."""
         return self._add(tensor, run_positions(tensor.shape, offsets, whole, tensor.element_size()), 0)
 
-    def add_dtensor(self, dtensor: Any) -> int:
+    def _add_dtensor(self, dtensor: Any) -> int:
         """Queue a DTensor. Its result is that of the whole, so `finish` is a collective."""
         from torch.distributed.tensor import Replicate, Shard
 
@@ -52,7 +69,7 @@ class TensorQueue:
         if not is_plain(local):
             raise UnsupportedValueError(f"cannot fingerprint a DTensor made of {type(local).__name__}")
         if not boxes:
-            return self.add(local)
+            return self._add_whole(local)
         index = self.add_shard(local, torch_private.shard_offsets(dtensor), dtensor.shape)
         self._headers[index] = header(dtensor.dtype, dtensor.shape)
         for dim, placement in enumerate(dtensor.placements):
@@ -72,9 +89,10 @@ class TensorQueue:
 
     def read(self) -> None:
         """Take the bits of everything queued so far; the tensors may change afterwards."""
-        with torch_private.unobserved():
-            self._started += start_sums(self._waiting)
-        self._waiting = []
+        if self._waiting:
+            with torch_private.unobserved():
+                self._started += start_sums(self._waiting)
+            self._waiting = []
 
     def finish(self) -> list[int]:
         self.read()
@@ -87,6 +105,18 @@ class TensorQueue:
                 for index, total in zip(indices, parts.tolist(), strict=True):
                     sums[index] = total
         return [(total + addend) & MASK for total, addend in zip(sums, self._headers, strict=True)]
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """A quick test that implies `is_plain` and `has_data`, and that no conjugation or negation is pending."""
+    try:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+        fits = start != 0 and tensor.data_ptr() + tensor.nbytes <= start + storage.nbytes()
+    except RuntimeError:
+        return False
+    unusual = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return fits and tensor.is_contiguous() and not unusual
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -117,7 +147,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def take_apart(tensor: torch.Tensor) -> tuple[str, list[Any]]:
+def _take_apart(tensor: torch.Tensor) -> tuple[str, list[Any]]:
     """A tag and the values that define a tensor which is not plain."""
     if is_lazy(tensor):
         raise NoDataError("a lazy module's tensor has no data to fingerprint before the first call")

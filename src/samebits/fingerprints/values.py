@@ -6,11 +6,11 @@ import enum
 import os
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..model.errors import UnsupportedValueError
+from ..model.errors import NoDataError, UnsupportedValueError
 from .arrays import fingerprint_array
 from .definition import digest, digest_of_parts
 
@@ -73,6 +73,11 @@ class Batch:
         self._nodes.append(self._node(value, 0))
         return len(self._nodes) - 1
 
+    def add_all(self, values: Sequence[object]) -> None:
+        """As `add` for each, but faster for a long list of plain tensors."""
+        indices = self._tensors().add_plain(values) if "torch" in sys.modules else [None] * len(values)
+        self._nodes += [self._node(v, 0) if index is None else index for v, index in zip(values, indices, strict=True)]
+
     def read(self) -> None:
         """Take the bits of everything queued so far; the values may change afterwards."""
         if self._queue is not None:
@@ -80,7 +85,7 @@ class Batch:
 
     def finish(self) -> list[int]:
         tensors = [] if self._queue is None else self._queue.finish()
-        return [_evaluate(node, tensors) for node in self._nodes]
+        return [tensors[node] if type(node) is int else _evaluate(node, tensors) for node in self._nodes]
 
     def _node(self, value: Any, depth: int) -> _Node:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
@@ -112,24 +117,21 @@ class Batch:
     def _container(self, tag: str, values: Any, depth: int) -> _Container:
         return _Container(tag, [self._node(value, depth + 1) for value in values])
 
-    def _tensor_node(self, tensor: Any, depth: int) -> _Node:
+    def _tensors(self) -> TensorQueue:
         if self._queue is None:
-            from . import tensors  # torch is imported only once a tensor has been seen
+            from .tensors import TensorQueue  # torch is imported only once a tensor has been seen
 
-            self._tensors, self._queue = tensors, tensors.TensorQueue()
-        tensors = self._tensors
+            self._queue = TensorQueue(local=self._observing)
+        return self._queue
+
+    def _tensor_node(self, tensor: Any, depth: int) -> _Node:
         try:
-            if tensors.is_plain(tensor):
-                return self._queue.add(tensor)
-            if not tensors.torch_private.is_dtensor(tensor):
-                return self._container(*tensors.take_apart(tensor), depth)
-            if self._observing:
-                return self._tensor_node(tensors.torch_private.local_tensor(tensor), depth)
-            return self._queue.add_dtensor(tensor)
-        except tensors.NoDataError:
+            queued = self._tensors().add(tensor)
+        except NoDataError:
             if not self._observing:
                 raise
             return _Known(digest("no data"))
+        return queued if isinstance(queued, int) else self._container(*queued, depth)
 
 
 def _scalar_digest(value: object) -> int | None:

@@ -17,6 +17,10 @@ class UnsupportedValueError(SamebitsError, TypeError):
     """A value has no fingerprint."""
 
 
+class NoDataError(UnsupportedValueError):
+    """A tensor has a shape but no memory."""
+
+
 class ShardError(SamebitsError, ValueError):
     """Shards do not make up one whole tensor."""
 

@@ -29,6 +29,7 @@ class Window:
     first: int
     last: int
     samples: tuple[str, ...] = ()  # slots whose values are kept too, to measure the difference
+    optimizer: bool = True  # whether to trace inside an optimizer's step; if not, it counts as one op
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Plan:
         with open(path, encoding="ascii") as file:
             fields = json.load(file)
         if window := fields["window"]:
-            fields["window"] = Window(window["first"], window["last"], tuple(window["samples"]))
+            fields["window"] = Window(**{**window, "samples": tuple(window["samples"])})
         fields.update(command=tuple(fields["command"]), kept=tuple(fields["kept"]))
         return cls(**{**fields, "variation": Variation(**fields["variation"])})
 

@@ -50,6 +50,7 @@ class Kind(str, enum.Enum):
 
 # "The same bits" means these. The others are evidence.
 DECISIVE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.WEIGHT, Kind.BUFFER, Kind.OPTIMIZER})
+BEFORE_UPDATE = frozenset({Kind.LOSS, Kind.GRADIENT})
 UNNAMED = "tensor "  # begins the name of a weight that belongs to no module
 
 
@@ -136,6 +137,6 @@ def encode_json(kind: Frame, value: object) -> bytes:
     return encode_frame(kind, json.dumps(value, separators=(",", ":")).encode())
 
 
-def encode_step(step: Step) -> bytes:
-    head = STEP_HEADER.pack(step.number, step.threads, step.time, step.loss)
-    return encode_frame(Frame.STEP, head + struct.pack(f"<{len(step.fingerprints)}Q", *step.fingerprints))
+def encode_step(number: int, fingerprints: Sequence[int], loss: float, threads: int, time: float) -> bytes:
+    head = STEP_HEADER.pack(number, threads, time, loss)
+    return encode_frame(Frame.STEP, head + struct.pack(f"<{len(fingerprints)}Q", *fingerprints))

@@ -28,6 +28,7 @@ class Role(str, enum.Enum):
     LOADER = "loader"  # a batch from a DataLoader's workers
     SELECT = "select"  # a view of a part of a tensor
     COLLECTIVE = "collective"
+    UPDATE = "update"  # a whole optimizer step, whose ops were not traced
     MARK = "mark"  # no op: its inputs are tensors as the record saw them, and its scalars their names
 
 

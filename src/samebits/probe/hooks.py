@@ -37,9 +37,13 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
         if not torch.compiler.is_compiling():
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             steps.before_update(optimizer, has_closure, sys._getframe(1))
+            if tracer is not None and not has_closure:
+                tracer.before_update()
 
     def after_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
+            if tracer is not None:
+                tracer.after_update(optimizer)
             steps.after_update(optimizer, sys._getframe(1))
 
     add_param_group = Optimizer.add_param_group

@@ -38,7 +38,8 @@ class _Finder:
             if before is not None:
                 before()
             exec_module(module)
-            if after is not None and self.awaited.pop(module.__name__, None):
+            if after is not None:
+                self.awaited.pop(module.__name__, None)
                 after(module)
 
         loader.exec_module = exec_and_call_back

@@ -18,7 +18,9 @@ from ..model.traces import UNREAD, Layout
 
 Words = list[int | Pending]
 
-_SHORT_BYTES = 1 << 20
+_Known = tuple[int, int, Any]  # a layout's number, its extent, and the kernel's form of it unless it is dense
+
+_SHORT_BYTES = 256 << 10
 _SERIAL = "_samebits_serial"
 
 
@@ -26,7 +28,7 @@ class Operands:
     def __init__(self) -> None:
         self.has_pending = False
         self._serials = itertools.count(1)
-        self._known: dict[tuple[Any, ...], tuple[int, int, int]] = {}  # number, extent, and size if short and dense
+        self._known: dict[tuple[Any, ...], _Known] = {}
         self._layouts: list[Layout] = []
         self._written = 0
         self.describe = self._describer()
@@ -34,7 +36,7 @@ class Operands:
     def _describer(self) -> Callable[[Any, Words, bool], None]:
         """The tracer's hottest code, as a closure because that saves it the attribute lookups."""
         known, serials = self._known, self._serials
-        short_sum = native.KERNEL.short_sum if native.KERNEL else None
+        kernel = native.KERNEL
 
         def describe(tensor: Any, words: Words, read: bool) -> None:
             try:
@@ -46,13 +48,18 @@ class Operands:
                 return
             fields = storage.__dict__
             serial = fields.get(_SERIAL) or fields.setdefault(_SERIAL, next(serials))
-            number, size, short_size = known.get(key) or self._add_layout(key)
+            number, size, strided = known.get(key) or self._add_layout(key)
             if not read:
-                words += serial, address, number, UNREAD
-            elif short_size and short_sum and tensor.is_cpu and address > size <= storage.nbytes():
-                words += serial, address, number, short_sum(address, short_size)
+                bits: int | Pending = UNREAD
+            elif kernel is None or not (tensor.is_cpu and address and size <= storage.nbytes()):
+                bits = self._sum(tensor)
+            elif strided is not None:
+                bits = kernel.sum_strided(address, strided)
+            elif size < _SHORT_BYTES:
+                bits = kernel.short_sum(address, size)
             else:
-                words += serial, address, number, self._sum(tensor)
+                bits = kernel.long_sum(address, size, torch.get_num_threads())
+            words += serial, address, number, bits
 
         return describe
 
@@ -85,8 +92,6 @@ class Operands:
             return UNREAD
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return UNREAD
-        if native.KERNEL is not None and tensor.is_cpu and tensor.is_contiguous():
-            return native.KERNEL.sum_spans((tensor.data_ptr(), tensor.nbytes, 0), torch.get_num_threads())[0]
         with torch_private.unobserved():
             dims = _in_memory_order(tensor.shape, tensor.stride())
             in_order = tensor.as_strided([size for size, _ in dims], [stride for _, stride in dims])
@@ -94,15 +99,18 @@ class Operands:
         self.has_pending |= isinstance(total, Pending)
         return total
 
-    def _add_layout(self, key: tuple[Any, Any, Any]) -> tuple[int, int, int]:
+    def _add_layout(self, key: tuple[Any, Any, Any]) -> _Known:
         dtype, shape, strides = key
         item_size = getattr(dtype, "itemsize", 1)
         size = 0 if 0 in shape else extent(shape, strides) * item_size
+        dims = _in_memory_order(shape, strides)
         expected, dense = 1, True
-        for length, stride in reversed(_in_memory_order(shape, strides)):
+        for length, stride in reversed(dims):
             dense, expected = dense and stride == expected, expected * length
         self._layouts.append(Layout(str(dtype).removeprefix("torch."), tuple(shape), tuple(strides), size, dense))
-        entry = self._known[key] = len(self._layouts) - 1, size, size if dense and size <= _SHORT_BYTES else 0
+        byte_strides = [stride * item_size for _, stride in dims]
+        strided = None if dense or not size else native.strided_layout(item_size, [n for n, _ in dims], byte_strides)
+        entry = self._known[key] = len(self._layouts) - 1, size, strided
         return entry
 
     def take_new_layouts(self) -> list[Layout]:

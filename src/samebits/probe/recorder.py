@@ -16,7 +16,7 @@ from ..fingerprints import native
 from ..fingerprints.tensors import has_data, is_plain
 from ..fingerprints.values import Batch
 from ..model.plan import Plan
-from ..model.records import Frame, Kind, Slot, Step, Trainer, encode_json, encode_step
+from ..model.records import Frame, Kind, Slot, Trainer, encode_json, encode_step
 from .modules import Named
 from .writer import Writer
 
@@ -30,13 +30,11 @@ class Reading:
     """Fingerprints taken at one moment. Those of GPU tensors stay there until they are asked for."""
 
     def __init__(self, groups: dict[Kind, Named]) -> None:
-        self.slots = [Slot(kind, name) for kind, named in groups.items() for name, _ in named]
+        self.names = [(kind, [name for name, _ in named]) for kind, named in groups.items()]
         self.samples: dict[str, torch.Tensor] = {}
         self._batch = Batch(observing=True)
         self._fingerprints: list[int] | None = None
-        for named in groups.values():
-            for _, value in named:
-                self._batch.add(value)
+        self._batch.add_all([value for named in groups.values() for _, value in named])
         self._batch.read()
 
     def fingerprints(self) -> list[int]:
@@ -49,13 +47,13 @@ class Recorder:
     def __init__(self, plan: Plan, writer: Writer, tracer: Tracer | None) -> None:
         self._writer, self._tracer = writer, tracer
         self._sampled = frozenset(plan.window.samples if plan.window else ())
-        self._slots: tuple[Slot, ...] | None = None
+        self._names: list[tuple[Kind, list[str]]] | None = None
         self._devices: set[str] = set()
 
     def read(self, groups: dict[Kind, Named], mark: str | None = None) -> Reading:
         """Fingerprint values now, and leave a mark in the trace that ties them to the ops that made them."""
         reading = Reading(groups)
-        if self._slots is None:
+        if self._names is None:
             self._devices |= {weight.device.type for _, weight in groups.get(Kind.WEIGHT, ())}
         if self._tracer is not None and self._tracer.active:
             for kind, named in groups.items():
@@ -67,17 +65,17 @@ class Recorder:
 
     def write(self, number: int, readings: list[Reading], steps_from: str, loss: torch.Tensor | None = None) -> None:
         frames = []
-        if self._slots is None:
+        if self._names is None:
             frames.append(encode_json(Frame.TRAINER, asdict(_trainer(sorted(self._devices), steps_from))))
-        slots = tuple(slot for reading in readings for slot in reading.slots)
-        if slots != self._slots:
-            self._slots = slots
-            frames.append(encode_json(Frame.SLOTS, slots))
+        names = [group for reading in readings for group in reading.names]
+        if names != self._names:
+            self._names = names
+            frames.append(encode_json(Frame.SLOTS, [(kind, name) for kind, group in names for name in group]))
         if samples := {key: values.tolist() for reading in readings for key, values in reading.samples.items()}:
             frames.append(encode_json(Frame.SAMPLES, {"step": number, "values": samples}))
         fingerprints = [value for reading in readings for value in reading.fingerprints()]
         value = math.nan if loss is None else loss.item()
-        frames.append(encode_step(Step(number, slots, fingerprints, value, torch.get_num_threads(), time.time())))
+        frames.append(encode_step(number, fingerprints, value, torch.get_num_threads(), time.time()))
         self._writer.write(b"".join(frames))
 
 

@@ -86,7 +86,8 @@ class Sites:
 
     def _live(self, start: FrameType | None) -> int:
         kinds, module_call = self._kinds, torch_private.MODULE_CALL_CODE
-        key, frames = [0], []
+        key = [0]
+        frames: list[FrameType] = []
         module, frame = None, start
         while frame is not None:
             code = frame.f_code

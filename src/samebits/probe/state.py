@@ -57,7 +57,8 @@ def generator_states() -> Named:
     if (random := sys.modules.get("random")) and hasattr(random, "getstate"):
         states.append(("python", array("L", random.getstate()[1]).tobytes()))
     if (numpy_random := sys.modules.get("numpy.random")) and hasattr(numpy_random, "get_state"):
-        states.append(("numpy", numpy_random.get_state(legacy=False)["state"]))
+        words = numpy_random.get_state(legacy=False)["state"].values()
+        states.append(("numpy", [word.tobytes() if hasattr(word, "tobytes") else word for word in words]))
     return states
 
 

@@ -19,6 +19,7 @@ import torch
 from torch.optim.optimizer import Optimizer
 
 from .. import torch_private
+from ..fingerprints import native
 from ..model.plan import Plan
 from ..model.records import Frame, Kind, encode_json
 from ..model.traces import INITIAL
@@ -112,6 +113,8 @@ class StepDetector:
         losses = [output for output in outputs if isinstance(output, torch.Tensor)]
         if any(map(torch_private.is_transform_wrapper, losses)):
             return
+        if native.KERNEL is not None:  # not sooner: a pool that we started would hang the user's forks
+            native.KERNEL.borrow_pool(torch_private.EXTENSION_PATH)
         if self._source == "backward":
             self._look_for_update(state.graph_leaves(outputs))
         elif not accumulates and self._source == "optimizer":

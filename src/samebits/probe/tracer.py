@@ -17,16 +17,16 @@ from torch.nn import Parameter
 from .. import torch_private
 from ..fingerprints.sums import finish_sums
 from ..model.plan import Window
-from ..model.traces import Operator, Role, encode_chunk
+from ..model.traces import INITIAL, Operator, Role, encode_chunk
 from .modules import Named
 from .operands import Operands, Words
 from .operators import Handling, handling_of
 from .sites import Sites
-from .state import graph_nodes, tensors_in
+from .state import graph_nodes, tensors_in, weights_of
 from .writer import Writer
 
 _SIMPLE = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.layout, torch.memory_format})
-_CHUNK_WORDS = 1 << 20
+_CHUNK_OPS = 50_000
 _LARGEST_GATHERED_BYTES = 64 << 20
 # Autograd computes these by another formula while any mode is active, which would change the run's bits.
 _MODE_SENSITIVE_NODES = frozenset(
@@ -49,7 +49,7 @@ class Tracer(torch_private.TorchDispatchMode):
         return False  # never_compile does that, without a wrapper around every op
 
     def __init__(self, window: Window, writer: Writer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.active = False
         self.module_names: Mapping[int, str] = {}
         self._window, self._writer = window, writer
@@ -60,20 +60,23 @@ class Tracer(torch_private.TorchDispatchMode):
     def _reset(self) -> None:
         self._step = 1
         self._lock = threading.RLock()
-        self._words: Words = []
+        self._rows: list[Any] = []
+        self._in_update = False
         self._sites, self._operands = Sites(), Operands()
         self._handlings: dict[int, Handling] = {}  # by id, because hashing an operator runs Python code
         self._functions: list[Any] = []
         self._operators: dict[Operator, int] = {}
         self._scalars: dict[str, int] = {"": 0}
         self._operators_written = self._scalars_written = 0
-        self._next_check = 256
+        self._next_check = 16
 
     def follow(self, steps_done: int) -> None:
         """Switch on or off for the step that is beginning, on whichever thread the training runs."""
+        if self._in_update and self._step <= steps_done:
+            self._in_update = False
         self._step = steps_done + 1
         self.active = self._window.first <= self._step <= self._window.last
-        if self.active and not torch_private.in_backward():
+        if self.active and not self._in_update and not torch_private.in_backward():
             torch_private.enter_at_bottom(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -171,30 +174,44 @@ class Tracer(torch_private.TorchDispatchMode):
             self._operands.describe_any(value, words, read)
 
     def _append(self, words: Words, inputs_end: int, scalars: str) -> None:
-        with self._lock:
-            words[2] = self._scalars.setdefault(scalars, len(self._scalars))
-            words[3], words[4] = (inputs_end - 5) // 4, (len(words) - inputs_end) // 4
-            self._words += words
-        if len(self._words) > self._next_check:
-            self._next_check = _CHUNK_WORDS
+        words[2], words[3], words[4] = scalars, (inputs_end - 5) // 4, (len(words) - inputs_end) // 4  # type: ignore[call-overload]
+        self._rows.append(words)
+        if len(self._rows) > self._next_check:
+            self._next_check = _CHUNK_OPS
             if torch.utils.data.get_worker_info() is not None:  # only what a loader's worker delivers matters
-                self.active, self._words = False, []
-            elif len(self._words) > _CHUNK_WORDS:
+                self.active, self._rows = False, []
+            elif len(self._rows) > _CHUNK_OPS:
                 self.flush()
 
-    def _add(self, operator: Operator, inputs: Iterable[Any], outputs: Iterable[Any], scalars: str = "") -> None:
+    def _add(
+        self, operator: Operator, inputs: Iterable[Any], outputs: Iterable[Any], scalars: str = "", read: bool = True
+    ) -> None:
         """Record something that did not pass through the dispatcher."""
         words: Words = [self._number_of(operator), self._sites.here(sys._getframe(1)), 0, 0, 0]
-        self._take(list(inputs), words, [], True)
+        self._take(list(inputs), words, [], read)
         inputs_end = len(words)
-        self._take(list(outputs), words, [], True)
+        self._take(list(outputs), words, [], read)
         self._append(words, inputs_end, scalars)
 
     def mark(self, kind: str, named: Named) -> None:
-        """Note where the tensors of a record's slots lie."""
-        tensors = {name: value for name, value in named if isinstance(value, Tensor)}
-        if tensors:
-            self._add(Operator(kind, Role.MARK), tensors.values(), (), json.dumps(list(tensors)))
+        """Note where the tensors of a record's slots lie. The record has their bits."""
+        if self._in_update:
+            return
+        if tensors := {name: value for name, value in named if isinstance(value, Tensor)}:
+            self._add(Operator(kind, Role.MARK), tensors.values(), (), json.dumps(list(tensors)), kind == INITIAL)
+
+    def before_update(self) -> None:
+        """An optimizer's ops are most of a small step, and are of no interest if its inputs differ already."""
+        if self.active and not self._window.optimizer and not torch_private.in_backward():
+            self._in_update = torch_private.suspend(self) or self._in_update
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._in_update and self.active:
+            try:
+                operator = Operator(f"{type(optimizer).__name__}.step", Role.UPDATE)
+                self._add(operator, (), weights_of(optimizer), read=False)
+            except Exception as error:
+                self._fail(error)
 
     def _note_batch(self, batch: object) -> None:
         if self.active:
@@ -224,9 +241,13 @@ class Tracer(torch_private.TorchDispatchMode):
 
     def flush(self) -> None:
         with self._lock:
-            words, self._words = self._words, []
-            if not words:
+            rows, self._rows = self._rows, []
+            if not rows:
                 return
+            words: Words = []
+            for row in rows:
+                row[2] = self._scalars.setdefault(row[2], len(self._scalars))
+                words += row
             if self._operands.has_pending:
                 with torch_private.unobserved():
                     words = [*finish_sums(words)]

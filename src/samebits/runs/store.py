@@ -88,7 +88,10 @@ class Store:
         for name in _PROBE_PARTS:
             for source in [_PACKAGE / name, *sorted((_PACKAGE / name).rglob("*"))]:
                 copy = target / source.relative_to(_PACKAGE)
-                _ = copy.mkdir() if source.is_dir() else shutil.copy2(source, copy)
+                if source.is_dir():
+                    copy.mkdir()
+                else:
+                    shutil.copy2(source, copy)
         return str(target / "probe" / "boot")
 
     def new_check(self) -> Path:
