@@ -131,6 +131,9 @@ class _Search:
 
     def _explain_pair(self, ours: Op, theirs: Op) -> None:
         """These two gave different outputs. Blame their inputs if possible, else themselves."""
+        if (collective := self._delivered_by(ours)) is not None:
+            self.push(collective, self._sides[0].partners.get(collective))
+            return
         explained = False
         inputs = list(zip(ours.inputs, theirs.inputs, strict=False))
         for operands in inputs:
@@ -152,6 +155,14 @@ class _Search:
             how is How.KERNEL and not ours.site.backward and not any(map(_differ, ours.outputs[:1], theirs.outputs))
         )
         self._origins.append(Origin(how, ours, theirs, ours.index, how is How.UNWRITTEN or only_extras))
+
+    def _delivered_by(self, op: Op) -> Op | None:
+        """The collective, if this op is its backend copying the result out of a private buffer, as gloo does."""
+        side = self._sides[0]
+        if op.operator.name != "aten.copy_" or not op.inputs or next(side.writers(op.inputs[0], op), None):
+            return None
+        previous = next(side.writers(op.outputs[0], op), None)
+        return previous[0] if previous and previous[0].operator.role is Role.COLLECTIVE else None
 
     def _explain_single(self, side: int, op: Op) -> None:
         order = float(op.index)

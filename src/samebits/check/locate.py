@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from ..analysis import explain
 from ..analysis.compare import Difference, differences, steps_compared
 from ..analysis.gaps import gap_in
-from ..analysis.origin import How, Origin, find_origin
+from ..analysis.origin import Origin, find_origin
+from ..analysis.ranks import where_it_began
 from ..model.errors import FormatError
 from ..model.findings import Finding
 from ..model.plan import Window
@@ -32,10 +33,14 @@ def locate(launcher: Launcher, first: Run, second: Run, found: Sequence[Differen
     """The finding for two runs that differ, and notes on how it was reached."""
     try:
         traced = _trace_until_different(launcher, first, second, _window_around(found[0], first.plan.steps))
-        return _read_origin(traced, found[0], first.plan.working_directory)
+        finding = explain_traced(traced, first.plan.working_directory)
     except (_NotLocated, FormatError, OSError) as error:
         reason = "the disk is full" if isinstance(error, OSError) and is_disk_full(error) else str(error)
         return explain.unlocated(found, len(first.trainers), explain.measure(found[0]), reason), []
+    notes = []
+    if finding.step != found[0].step:
+        notes.append(f"The first differing step moves: the traced runs parted at step {finding.step}.")
+    return dataclasses.replace(finding, step=found[0].step), notes
 
 
 def _window_around(difference: Difference, steps: int) -> Window:
@@ -79,7 +84,8 @@ def _reason(gap: Finding) -> str:
     return gap.summary[0].lower() + gap.summary[1:].rstrip(".")
 
 
-def _read_origin(found: Sequence[Difference], untraced: Difference, base: str) -> tuple[Finding, list[str]]:
+def explain_traced(found: Sequence[Difference], base: str) -> Finding:
+    """Where the differences between two traced runs began, and on which ranks."""
     origins: list[tuple[Difference, Origin]] = []
     for difference in found:
         if difference.step <= max(found[0].step, 1):
@@ -88,13 +94,8 @@ def _read_origin(found: Sequence[Difference], untraced: Difference, base: str) -
                 origins.append((difference, origin))
     if not origins:
         raise _NotLocated("what differs was not among the traced tensors")
-    # A rank whose first difference arrived in a collective is one that it spread to.
-    local = [entry for entry in origins if entry[1].how is not How.RECEIVED]
-    earliest = min((origin.op.step for _, origin in local), default=0)
-    began = [entry for entry in local if entry[1].op.step == earliest]
+    began = where_it_began(origins)
     difference, origin = (began or origins)[0]
     ranks = sorted({entry[0].rank for entry in began}) or None
     size = explain.measure(difference, [read_samples(record.path, difference.step) for record in difference.pair])
-    finding = dataclasses.replace(explain.located(difference, origin, ranks, size, base), step=untraced.step)
-    moved = found[0].step != untraced.step
-    return finding, [f"The first differing step moves: the traced runs parted at step {found[0].step}."] * moved
+    return explain.located(difference, origin, ranks, size, base)

@@ -23,6 +23,7 @@ HANDSHAKE_PATH = "/proc/samebits-guard"
 GUARDED_ERRNO = errno.EALREADY
 
 _FICLONE = 0x40049409
+_PARTIAL = ".part"
 _SPARE_BYTES = 1 << 20
 
 
@@ -95,8 +96,7 @@ class Guard:
         if effect is Effect.WRITE and status is not None and not stat.S_ISREG(status.st_mode):
             return
         for end in filter(None, (path, destination)):
-            harmless = effect is Effect.ALTER and not is_within(end, self._store)
-            if self._scope.is_protected(end) and not harmless:
+            if self._scope.is_protected(end) and not self._is_harmless(effect, end):
                 raise PermissionError(errno.EPERM, "samebits keeps your original files in its store", end)
         if not destination:
             touches = [(path, effect is Effect.WRITE, "")]
@@ -109,6 +109,14 @@ class Guard:
             with self.log.locked():  # one of the user's files may have been moved or linked here
                 self._copy_if_original(path, status)
 
+    def _is_harmless(self, effect: Effect, path: str) -> bool:
+        """Changing the mode of a folder above the store; or what a probe does to add to the journal."""
+        if not is_within(path, self._store):
+            return effect is Effect.ALTER
+        if os.path.dirname(path) != self.log.folder:
+            return False
+        return path.endswith(_PARTIAL) or not os.path.lexists(path) or (effect, path) == (Effect.WRITE, self.log.path)
+
     def _keep(self, path: str, in_place: bool) -> None:
         log, status = self.log, status_of(path)
         changed_by_another = path in log.left and log.left[path] != signature_of(status)
@@ -117,6 +125,8 @@ class Guard:
         elif path in log.left:
             log.append("reopened", path=path)
         if in_place and status is not None:
+            if status.st_nlink > 1 and status.st_dev != os.stat(log.folder).st_dev:
+                raise OSError(errno.EXDEV, "it has other hard links, and the store is on another file system")
             self._copy_if_original(path, status)
 
     def _keep_original(self, path: str, status: os.stat_result | None, afresh: bool) -> None:
@@ -142,8 +152,7 @@ class Guard:
                 os.link(path, log.link_of(original))
             except OSError:  # another file system, or one without hard links
                 _copy(path, log.copy_of(original), status.st_size)
-                if status.st_nlink == 1:  # once removed, its inode may be given to another file
-                    original = dataclasses.replace(original, inode="")
+                original = dataclasses.replace(original, inode="")
         log.append_original(original)
 
     def _copy_if_original(self, path: str, status: os.stat_result) -> None:
@@ -165,7 +174,7 @@ def _moved(source: str, destination: str) -> Iterator[tuple[str, bool, str]]:
 
 def _copy(source: str, destination: str, size: int) -> None:
     """The destination appears only once it is whole and on the disk."""
-    partial = destination + ".part"
+    partial = destination + _PARTIAL
     try:
         with open(source, "rb") as reader, open(partial, "wb", opener=_private) as writer:
             if not _clone(reader.fileno(), writer.fileno()):

@@ -27,7 +27,7 @@ class Original:
     mode: int = 0  # with the file type; 0 if nothing was there
     blob: str = ""  # the stem of the files that keep its content
     target: str = ""  # of a symbolic link
-    inode: str = ""  # set if other paths can reach the same file
+    inode: str = ""  # set if the journal holds a hard link to it
     owner: int = -1
     group: int = -1
     accessed: int = 0
@@ -73,7 +73,7 @@ class Log:
         self.responses: set[tuple[int, int]] = set()  # size and CRC-32 of what came over HTTP
         self.refused: dict[str, str] = {}
         self.sealed = False  # every process of the run is known to have ended
-        self._path = os.path.join(folder, "log.jsonl")
+        self.path = os.path.join(folder, "log.jsonl")
         self._offset = 0
         self._descriptor = -1
 
@@ -82,7 +82,7 @@ class Log:
         """Start a journal. What the run wrote will be moved to the folder `written`."""
         os.mkdir(folder)
         log = cls(folder)
-        with open(log._path, "x"), open(log.heartbeat, "x"), log.locked():
+        with open(log.path, "x"), open(log.heartbeat, "x"), log.locked():
             log.append("header", format=JOURNAL_FORMAT, folder=folder, written=written)
         return log
 
@@ -102,7 +102,7 @@ class Log:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Exclude other processes, and catch up with what they have written."""
-        with open(self._path, "r+b", buffering=0) as file:
+        with open(self.path, "r+b", buffering=0) as file:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(self._offset)
@@ -111,7 +111,7 @@ class Log:
                 try:
                     self._apply(json.loads(line))
                 except (ValueError, KeyError, TypeError) as error:
-                    raise FormatError(f"the journal {self._path} is damaged ({error})") from error
+                    raise FormatError(f"the journal {self.path} is damaged ({error})") from error
             self._descriptor = file.fileno()
             try:
                 yield
@@ -139,7 +139,7 @@ class Log:
         kind, path = entry.pop("kind"), entry.get("path", "")
         if kind == "header":
             if entry["format"] > JOURNAL_FORMAT:
-                raise FormatError(f"the journal {self._path} is from a newer samebits; upgrade to put its files back")
+                raise FormatError(f"the journal {self.path} is from a newer samebits; upgrade to put its files back")
             self.header = entry
         elif kind == "original":
             if path in self.originals:

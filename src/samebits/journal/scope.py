@@ -67,7 +67,7 @@ class Scope:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._kept = _as_prefixes(plan.kept)
-        self._own = _as_prefixes([plan.records, plan.out, plan.trackers, plan.journal])
+        self._own = _as_prefixes([plan.records, plan.out, plan.trackers])
 
     def is_protected(self, path: str) -> bool:
         """The store holds the originals, so the job may neither change it nor move it away."""

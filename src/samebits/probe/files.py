@@ -73,8 +73,7 @@ class FileGuard:
                 return
             self._busy = True
             try:
-                found = [change for change in changes() if not change.path.startswith(self._plan.journal)]
-                self._guard.announce(found, self.is_fetching())
+                self._guard.announce(changes(), self.is_fetching())
             except (TypeError, ValueError):  # not a path: the operation itself will say so
                 pass
             finally:

@@ -76,6 +76,7 @@ class StepDetector:
         self._updated_since_marker = False
         self._leaves: list[torch.Tensor] = []  # of the last backward pass
         self._leaves_seen: dict[int, int] = {}  # their fingerprints by id
+        self._replaces = False  # the loop makes new weights instead of changing them
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -145,8 +146,9 @@ class StepDetector:
         now = dict(zip((id(weight) for _, weight in census.weights), weights.fingerprints(), strict=False))
         if self._gradients is not None:
             changed = any(now.get(key, value) != value for key, value in self._leaves_seen.items())
-            replaced = self._leaves_seen.keys().isdisjoint(map(id, leaves)) and not self.optimizer_exists
-            if changed or (replaced and leaves):
+            if leaves:  # at exit there are none, and a loop that replaced its weights so far has done so again
+                self._replaces = self._leaves_seen.keys().isdisjoint(map(id, leaves)) and not self.optimizer_exists
+            if changed or self._replaces:
                 self._end_step([self._gradients, weights])
         elif not self.steps_done:
             self._initial = weights

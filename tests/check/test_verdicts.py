@@ -1,0 +1,141 @@
+"""What is provoked, and what each kind of trouble is reported as."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from command_line import LOOP, SAMEBITS, check, samebits, write
+
+from samebits.check.session import Request, run_check
+from samebits.report.progress import ErrorStreamProgress
+from samebits.runs.store import Store
+from samebits.runs.supervision import Patience
+
+
+def test_the_demo_prints_what_the_readme_shows(tmp_path):
+    result = samebits(tmp_path, "demo", COLUMNS="100")
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    lines = result.stdout.splitlines()
+    size = [line for line in lines if line.startswith(("  size", "          "))]  # these figures are random
+    assert result.returncode == 0
+    assert 15 < len(lines) <= 24
+    assert [line for line in lines if line not in readme and line not in size] == []
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or platform.machine() != "x86_64", reason="needs glibc's malloc")
+def test_a_read_of_fresh_memory_is_provoked_and_located(tmp_path):
+    write(tmp_path / "train.py", LOOP, "train(2)\nscale = 1 + torch.empty(1 << 24)[-3:]\ntrain(2, scale)")
+    report = check(tmp_path)
+    finding = report["findings"][0]
+    assert (finding["origin"], finding["step"], finding["locations"][0]["line"]) == ("unwritten-memory", 3, 10)
+    assert (report["launches"], report["coverage"]["provoked"]) == (
+        4,
+        ["the hash seed", "fresh memory", "the clock's second"],
+    )
+
+
+def test_the_users_own_settings_are_not_overridden(tmp_path):
+    script = "import os; assert os.environ['MALLOC_PERTURB_'] == '7'; train(2, hash('salted') / 2**64)"
+    write(tmp_path / "train.py", LOOP, script)
+    report = check(tmp_path, PYTHONHASHSEED="5", MALLOC_PERTURB_="7", options=["--runs", "3"])
+    assert (report["verdict"], report["launches"], report["coverage"]["provoked"]) == (
+        "same",
+        3,
+        ["the clock's second"],
+    )
+
+
+def test_a_script_does_not_take_our_hash_seed_for_the_users(tmp_path):
+    report = check(tmp_path, sys.executable, "-c", "import os; print(os.environ.get('PYTHONHASHSEED'))")
+    assert report["findings"][0]["output"] == ["None"]
+
+
+def test_a_batch_from_loader_workers_is_located_at_the_loop(tmp_path):
+    script = """
+        import os
+        for scale in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=lambda _: torch.tensor(os.getpid() / 1e7)):
+            train(1, scale)
+    """
+    write(tmp_path / "train.py", LOOP, script)
+    finding = check(tmp_path)["findings"][0]
+    assert (finding["origin"], finding["step"], finding["locations"][0]["line"]) == ("loader-batch", 1, 10)
+
+
+def test_runs_that_end_at_different_steps_are_different(tmp_path):
+    write(tmp_path / "train.py", LOOP, "import sys; train(3 + ('run-2' in sys.argv[1]))")
+    report = check(tmp_path, sys.executable, "train.py", "{out}")
+    assert (report["verdict"], report["steps"], report["findings"][0]["step"]) == ("different", 3, 4)
+
+
+def test_a_difference_that_the_trace_does_not_repeat_names_no_op(tmp_path):
+    write(tmp_path / "train.py", LOOP, "import sys; train(2, 1 + ('/run-2' in sys.argv[1]))")
+    report = check(tmp_path, sys.executable, "train.py", "{out}")
+    finding = report["findings"][0]
+    assert (report["verdict"], finding["step"], finding["op"], finding["locations"]) == ("different", 1, None, [])
+    assert "traced runs all agreed" in finding["summary"]
+
+
+@pytest.mark.parametrize(
+    ("script", "shell", "message", "output"),
+    [
+        ("print('hello')", "", "never imported torch", "hello"),
+        ("import torch; print('ready')", "", "no training step", "ready"),
+        (LOOP + "train(3); raise ValueError('bad batch')", "", "exit status 1 after step 3", "ValueError: bad batch"),
+        (LOOP + "train(3); raise KeyError(1)", "| cat", "raised KeyError after step 3", "KeyError: 1"),
+        ("import os; print('bye'); os.abort()", "", "signal 6", "bye"),
+    ],
+)
+def test_missing_evidence_is_inconclusive(tmp_path, script, shell, message, output):
+    write(tmp_path / "train.py", script)
+    report = check(tmp_path, "sh", "-c", f"exec {sys.executable} train.py 2>&1 {shell}")
+    assert (report["verdict"], report["launches"]) == ("inconclusive", 1)
+    assert message in report["findings"][0]["summary"]
+    assert report["findings"][0]["output"][-1] == output
+
+
+@pytest.mark.parametrize(
+    ("wait", "patience", "cause"),
+    [("time.sleep(600)", Patience(200, 3), "hang"), ("pass", Patience(5, 200), "time-limit")],
+)
+def test_a_stuck_job_is_stopped_and_its_line_shown(tmp_path, wait, patience, cause):
+    folder = tmp_path / "déjà vu"
+    write(folder / "train.py", f"import time\nprint('waiting')\nwhile True: {wait}")
+    request = Request([sys.executable, "train.py"], 20, 2, patience)
+    (finding,) = run_check(request, Store(Path(".samebits"), folder), ErrorStreamProgress(quiet=True)).findings
+    assert (finding.cause, finding.output) == (cause, ("waiting",))
+    assert (finding.locations[0].file, finding.locations[0].line) == ("train.py", 3)
+
+
+@pytest.mark.parametrize("free_kib", [0, 100, 1500])
+def test_a_full_disk_is_named_and_costs_no_file(tmp_path, free_kib):
+    if subprocess.run(["sh", "-c", f"unshare -rm mount -t tmpfs none {tmp_path}"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    script = f"""mount -t tmpfs -o size={2000 + free_kib}k none {tmp_path}; cd {tmp_path}; head -c 2000k /dev/zero > best.pt
+        {" ".join(SAMEBITS)} check --json -- {sys.executable} -c 'open("best.pt", "w")'; echo $? $(wc -c < best.pt) >&2"""
+    result = subprocess.run(["unshare", "-rm", "sh", "-c", script], capture_output=True, text=True)
+    finding = json.loads(result.stdout)["findings"][0]
+    assert result.stderr.splitlines()[-1] == "3 2048000"
+    assert (finding["cause"], "space" in finding["summary"]) == ("storage", True)
+
+
+@pytest.mark.gpu
+def test_a_race_on_a_gpu_is_located(tmp_path):
+    script = """
+        import torch
+        torch.manual_seed(0)
+        table = torch.randn(4, device="cuda", requires_grad=True)
+        rows, scale = torch.randint(4, (1 << 20,), device="cuda"), torch.randn(1 << 20, device="cuda")
+        optimizer = torch.optim.SGD([table], lr=1e-6)
+        while True:
+            picked = table.index_select(0, rows)
+            (picked * scale).sum().backward()
+            optimizer.step()
+    """
+    write(tmp_path / "train.py", script)
+    finding = check(tmp_path)["findings"][0]
+    assert (finding["origin"], finding["locations"][0]["line"]) == ("same-inputs", 7)

@@ -1,0 +1,45 @@
+"""Runs a script under the probe in a process forked from one that has imported torch, which saves seconds."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import textwrap
+
+from samebits.model.plan import Plan
+from samebits.runs.reading import read_record
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
+
+PRELUDE = "import torch; from torch import nn; torch.manual_seed(0)\n"
+
+
+def _run(script, plan, variables):
+    if plan is not None:
+        from samebits.probe import hooks, writer
+
+        sys.modules["_samebits_probe.probe.hooks"] = hooks
+        hooks.attach(plan, writer.Writer(plan))
+    runpy.run_path(script, variables)
+
+
+def run_script(folder, source, *, window=None, probed=True, **variables):
+    """The script's record. `variables` become its globals. Its first line is line 2."""
+    script = folder / "train.py"
+    script.write_text(PRELUDE + textwrap.dedent(source).lstrip("\n"))
+    run = folder / f"run-{len(list(folder.glob('run-*')))}"
+    plan = Plan((), str(folder), str(folder), str(run), 1000, window=window)
+    os.makedirs(plan.records)
+    process = _CONTEXT.Process(target=_run, args=(str(script), plan if probed else None, variables))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    records = [read_record(str(path)) for path in (run / "records").glob("*.record")]
+    assert not any(record.errors for record in records), records[0].errors
+    return records[0] if records else None
+
+
+def line_of(source, marker="# here"):
+    lines = textwrap.dedent(source).lstrip("\n").splitlines()
+    return 2 + next(number for number, line in enumerate(lines) if marker in line)
