@@ -30,7 +30,7 @@ def variation_for(number: int, command: Sequence[str], environment: Mapping[str,
 
 
 def job_environment(plan: Plan, boot_folder: str, base: Mapping[str, str]) -> dict[str, str]:
-    environment = {"PYTHONUNBUFFERED": "1", **base, **_OFFLINE}
+    environment = {"PYTHONUNBUFFERED": "1", "WANDB_DIR": plan.trackers, **base, **_OFFLINE}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [boot_folder, base.get("PYTHONPATH")]))
     environment[PLAN_VARIABLE] = plan.path
     environment[BOOT_VARIABLE] = os.path.join(boot_folder, "sitecustomize.py")

@@ -117,12 +117,13 @@ class Launcher:
         cut_short = frozenset(record.path for record in supervisor.on_their_way(records))
         waited, status = supervisor.waited, job.news.get("status")
         stack = job.stack(records) if ending in (Ending.IDLE, Ending.TIMED_OUT) else ()
-        job.stop()
         self._show_output(job)
+        output = job.last_lines()  # before a launcher complains of being stopped
+        job.stop()
         is_full = shutil.disk_usage(self.store.path).free < _NEARLY_FULL_BYTES
         records = job.records()
         return Run(
-            name, job.plan, ending, status, tuple(records), job.last_lines(), cut_short, waited, stack, (), is_full
+            name, job.plan, ending, status, tuple(records), output, cut_short, waited, stack, (), is_full
         )
 
     def _show_output(self, job: Job) -> None:
