@@ -1,5 +1,6 @@
 """The probe gets in, however the training is started, and the ranks are told apart."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from command_line import LOOP, TORCHRUN, check, write
+from command_line import LOOP, TORCHRUN, check, start_check, write
 
 FOREVER = "train(10**9)"
 
@@ -109,3 +110,28 @@ def test_a_rank_that_never_reports_is_inconclusive(tmp_path):
     write(tmp_path / "train.py", LOOP, "train(2)")
     report = check(tmp_path, TORCHELASTIC_RUN_ID="x", RANK="0", WORLD_SIZE="3")
     assert (report["verdict"], report["findings"][0]["ranks"]) == ("inconclusive", [1, 2])
+
+
+def test_srun_starts_the_job_outside_our_process_tree(tmp_path):
+    """The test plays slurmd. The job's writes are undone all the same, and it ends though nobody can kill it."""
+    srun = """
+        import json, os, sys, time
+        with open(os.environ["QUEUE"], "w") as queue:
+            json.dump([sys.argv[1:], dict(os.environ)], queue)
+        time.sleep(600)
+    """
+    write(tmp_path / "srun.py", srun)
+    write(tmp_path / "train.py", LOOP, "torch.save(weight, 'best.pt')\n", FOREVER)
+    write(tmp_path / "best.pt", "original")
+    os.mkfifo(tmp_path / "queue")
+    host = start_check(tmp_path, sys.executable, "srun.py", sys.executable, "train.py", QUEUE="queue")
+    for _ in range(2):
+        command, environment = json.loads((tmp_path / "queue").read_text())
+        subprocess.run(command, env={**environment, "SLURM_PROCID": "0"}, cwd=tmp_path)
+    assert covered(json.loads(host.communicate()[0])) == ("same", 20, 2, 1)
+    assert (tmp_path / "best.pt").read_text() == "original"
+
+
+def test_training_that_a_script_puts_in_the_background_is_followed(tmp_path):
+    write(tmp_path / "train.py", LOOP, FOREVER)
+    assert covered(check(tmp_path, "sh", "-c", f"{sys.executable} train.py &")) == ("same", 20, 2, 1)

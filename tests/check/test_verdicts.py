@@ -58,12 +58,13 @@ def test_a_script_does_not_take_our_hash_seed_for_the_users(tmp_path):
 def test_a_batch_from_loader_workers_is_located_at_the_loop(tmp_path):
     script = """
         import os
-        for scale in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=lambda _: torch.tensor(os.getpid() / 1e7)):
+        def collate(_): return torch.tensor(os.getpid() / 1e7)
+        for scale in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
             train(1, scale)
     """
     write(tmp_path / "train.py", LOOP, script)
     finding = check(tmp_path)["findings"][0]
-    assert (finding["origin"], finding["step"], finding["locations"][0]["line"]) == ("loader-batch", 1, 10)
+    assert (finding["origin"], finding["step"], finding["locations"][0]["line"]) == ("loader-batch", 1, 11)
 
 
 def test_runs_that_end_at_different_steps_are_different(tmp_path):
@@ -115,8 +116,12 @@ def test_a_stuck_job_is_stopped_and_its_line_shown(tmp_path, wait, patience, cau
 def test_a_full_disk_is_named_and_costs_no_file(tmp_path, free_kib):
     if subprocess.run(["sh", "-c", f"unshare -rm mount -t tmpfs none {tmp_path}"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    script = f"""mount -t tmpfs -o size={2000 + free_kib}k none {tmp_path}; cd {tmp_path}; head -c 2000k /dev/zero > best.pt
-        {" ".join(SAMEBITS)} check --json -- {sys.executable} -c 'open("best.pt", "w")'; echo $? $(wc -c < best.pt) >&2"""
+    script = f"""
+        mount -t tmpfs -o size={2000 + free_kib}k none {tmp_path} && cd {tmp_path} || exit
+        head -c 2000k /dev/zero > best.pt
+        {" ".join(SAMEBITS)} check --json -- {sys.executable} -c 'open("best.pt", "w")'
+        echo $? $(wc -c < best.pt) >&2
+    """
     result = subprocess.run(["unshare", "-rm", "sh", "-c", script], capture_output=True, text=True)
     finding = json.loads(result.stdout)["findings"][0]
     assert result.stderr.splitlines()[-1] == "3 2048000"

@@ -22,6 +22,7 @@ def test_a_state_dict_is_its_keys_and_values_in_any_order():
     values = [{"a": a, "b": b}, {"a": b, "b": a}, {"a": a}, {"c": a}, [a, b], [b, a], [[a], b], a, [a], {}, [], set()]
     values += [1, 1.0, True, "1", b"1", None, 1j, 10**5000, torch.tensor(1), torch.float32]
     values += [np.array(["a", None]), np.array(["a"]), np.ma.array([1], mask=[0]), np.ma.array([1], mask=[1])]
+    values += [np.zeros(2, "i1,f8"), np.ones(2, "i1,f8")]
     assert len({fingerprint(value) for value in values}) == len(values)
 
 
@@ -86,7 +87,7 @@ def circular():
         (lambda: torch.nn.LazyLinear(1).weight, "no data"),
         (freed, "no data"),
         (circular, "contains itself"),
-        (lambda: np.zeros(2, "i1,f8"), "padding"),
+        (lambda: np.zeros(2, np.longdouble), "padding"),
     ],
 )
 def test_what_has_no_fingerprint_is_refused(make, message):

@@ -78,6 +78,9 @@ def test_any_sequence_is_undone(operations, store_on_another_disk):
     other_disk = "/dev/shm" if store_on_another_disk and os.path.isdir("/dev/shm") else None
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir=other_disk) as store:
         project = Project(Path(folder).resolve(), Path(store))
+        if other_disk and any(operation[0] == "chmod" for operation in operations):
+            os.unlink(project.folder / "d/b")  # hard links do not come back from another file system
+            project.before = snapshot(project.folder)
         for operation in operations:
             with contextlib.suppress(OSError):
                 project.do(*operation)

@@ -35,7 +35,8 @@ def loss(x):
     y = model(x)
     ties = torch.cat([y.flatten()] * 3)
     terms = [y.prod(1).sum(), y[0, 0].prod(), ties.max(), ties.min(), ties.median(), ties.nanmedian()]
-    terms += [y.cumprod(1).sum(), y.masked_fill(x > 0, y[0, 0, 0]).sin().sum(), ties.aminmax().max]
+    terms += [y.cumprod(1).sum(), y.masked_fill(x > 0, y[0, 0, 0]).sin().sum()]
+    terms += [ties.aminmax().max] if torch.__version__ >= "2.13" else []
     return sum(term * (0.1 + number / 7) for number, term in enumerate(terms))
 """,
     "checkpointing and autocast": """

@@ -15,7 +15,7 @@ from .definition import MASK, header, keyed_sum
 def fingerprint_array(array: Any) -> int:
     """The fingerprint of an array that holds no Python objects."""
     dtype = array.dtype
-    if dtype.names is not None or dtype.char in "gG":
+    if dtype.char in "gG":
         raise UnsupportedValueError(f"cannot fingerprint an array of {dtype}: its padding bytes are arbitrary")
     if dtype.byteorder == ">":
         array = array.byteswap().view(dtype.newbyteorder("<"))

@@ -96,6 +96,8 @@ class Batch:
         if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
             if hasattr(value, "mask"):
                 return self._container("masked", [value.data, numpy.ma.getmaskarray(value)], depth)
+            if value.dtype.names is not None:
+                return self._container("fields", [(name, value[name]) for name in value.dtype.names], depth)
             if value.dtype.hasobject:
                 return self._container("objects", [value.shape, *value.flat], depth)
             return _Known(fingerprint_array(numpy.asarray(value)))

@@ -119,14 +119,15 @@ class Guard:
 
     def _keep(self, path: str, in_place: bool) -> None:
         log, status = self.log, status_of(path)
+        is_users = status is not None and (path not in log.originals or inode_of(status) in log.by_inode)
+        if in_place and status and is_users and status.st_nlink > 1 and status.st_dev != os.stat(log.folder).st_dev:
+            raise OSError(errno.EXDEV, "it has other hard links, and the store is on another file system")
         changed_by_another = path in log.left and log.left[path] != signature_of(status)
         if path not in log.originals or changed_by_another:
             self._keep_original(path, status, changed_by_another)
         elif path in log.left:
             log.append("reopened", path=path)
         if in_place and status is not None:
-            if status.st_nlink > 1 and status.st_dev != os.stat(log.folder).st_dev:
-                raise OSError(errno.EXDEV, "it has other hard links, and the store is on another file system")
             self._copy_if_original(path, status)
 
     def _keep_original(self, path: str, status: os.stat_result | None, afresh: bool) -> None:
@@ -134,7 +135,9 @@ class Guard:
         if status is None:
             log.append_original(Original(path))
             return
-        if not afresh and (twin := log.by_inode.get(inode_of(status))):
+        twin = None if afresh else log.by_inode.get(inode_of(status))
+        # Without our link to it, the inode may have been freed and given to another file.
+        if twin and (os.path.exists(log.link_of(twin)) or twin.modified == status.st_mtime_ns):
             log.append_original(dataclasses.replace(twin, path=path))
             return
         original = Original(
@@ -152,7 +155,6 @@ class Guard:
                 os.link(path, log.link_of(original))
             except OSError:  # another file system, or one without hard links
                 _copy(path, log.copy_of(original), status.st_size)
-                original = dataclasses.replace(original, inode="")
         log.append_original(original)
 
     def _copy_if_original(self, path: str, status: os.stat_result) -> None:

@@ -27,7 +27,7 @@ class Original:
     mode: int = 0  # with the file type; 0 if nothing was there
     blob: str = ""  # the stem of the files that keep its content
     target: str = ""  # of a symbolic link
-    inode: str = ""  # set if the journal holds a hard link to it
+    inode: str = ""  # of a regular file, which other paths may reach too
     owner: int = -1
     group: int = -1
     accessed: int = 0

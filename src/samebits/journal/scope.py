@@ -24,8 +24,11 @@ _CACHE_VARIABLES = {
 }
 _USER_CACHES = ("huggingface", "torch", "torch_extensions", "kagglehub", "matplotlib", "miopen", "pip", "uv")
 _HOME_CACHES = (".triton", ".nv", ".local/share/uv", "nltk_data", "tensorflow_datasets", "scikit_learn_data")
-# `uv run` builds .venv, the interpreter compiles installed packages, and the hub's client owns models--* folders.
-_TOOL_FOLDERS = re.compile(r"/\.venv(/|$)|/lib/python3[^/]*/(.+/)?__pycache__(/|$)|/(models|datasets)--[^/]+(/|$)")
+_TOOL_FOLDERS = re.compile(
+    r"/\.venv(/|$)"  # which `uv run` builds
+    r"|/lib/python3[^/]*/(.+/)?__pycache__(/|$)"
+    r"|/(models|datasets)--[^/]+/(blobs|snapshots|refs|\.no_exist)(/|$)"  # a Hugging Face cache, wherever it is
+)
 
 
 def is_within(path: str, folder: str) -> bool:

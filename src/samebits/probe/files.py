@@ -31,7 +31,6 @@ _WATCHED = frozenset({"open", "os.rename", "os.link", "sqlite3.connect", *_EVENT
 
 class FileGuard:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
         self._guard = Guard(plan)
         self._lock = threading.RLock()
         self._busy = False  # the journal's own operations raise events too
@@ -44,7 +43,6 @@ class FileGuard:
         self._lock, self._busy = threading.RLock(), False
 
     def install(self) -> None:
-        _hide_store(self._plan)
         if self._by_keeper:
             return
         self.hook()
@@ -147,21 +145,3 @@ def _base(path: str, folder: int | None) -> str:
 
         return os.fsdecode(fcntl.fcntl(folder, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     return os.readlink(f"/proc/self/fd/{folder}")
-
-
-def _hide_store(plan: Plan) -> None:
-    """A script that searches its whole folder for checkpoints must not find those of earlier runs."""
-    store_name, empty = os.path.basename(plan.store), os.path.join(plan.store, "empty")
-
-    def list_unless_store(listing: Callable[..., Any], path: Any = ".") -> Any:
-        is_path = isinstance(path, str | os.PathLike)
-        if is_path and store_name in str(os.fspath(path)) and os.path.realpath(path) == plan.store:
-            return listing(empty)
-        return listing(path)
-
-    for name in ("scandir", "listdir"):
-        listing = getattr(os, name)
-        # A partial, like the built-in function and unlike ours, is not bound when a class stores it.
-        hiding = functools.update_wrapper(functools.partial(list_unless_store, listing), listing)
-        os.supports_fd.add(hiding)
-        setattr(os, name, hiding)

@@ -15,6 +15,7 @@ from ..fingerprints.tensors import extent, has_data, is_plain
 from ..fingerprints.values import Batch
 from ..model.errors import UnsupportedValueError
 from ..model.traces import UNREAD, Layout
+from .state import is_capturing_graph
 
 Words = list[int | Pending]
 
@@ -88,9 +89,7 @@ class Operands:
         words += serial, 0, (self._known.get(key) or self._add_layout(key))[0], bits
 
     def _sum(self, tensor: torch.Tensor) -> int | Pending:
-        if not (is_plain(tensor) and has_data(tensor)):
-            return UNREAD
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if not (is_plain(tensor) and has_data(tensor)) or is_capturing_graph():
             return UNREAD
         with torch_private.unobserved():
             dims = _in_memory_order(tensor.shape, tensor.stride())

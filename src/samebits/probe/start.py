@@ -8,7 +8,7 @@ from types import ModuleType
 
 from ..model.plan import Plan
 from ..model.records import Frame
-from . import downloads, files, trackers
+from . import downloads, files, listings, trackers
 from .imports import when_imported
 from .writer import Writer
 
@@ -20,6 +20,7 @@ def start(plan_path: str) -> None:
     _hide_hash_seed(plan)
     writer = Writer(plan)
     writer.open()
+    listings.hide_store(plan.store)
     guard = files.FileGuard(plan)
     guard.install()
     downloads.install(guard)

@@ -49,10 +49,15 @@ def graph_leaves(outputs: Iterable[Any]) -> list[torch.Tensor]:
     return [node.variable for node in graph_nodes(outputs) if type(node).__name__ == "AccumulateGrad"]
 
 
+def is_capturing_graph() -> bool:
+    """Any work of ours would become part of the CUDA graph, or break its capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def generator_states() -> Named:
     """The global generators' states. Reading them draws nothing, and imports and initialises nothing."""
     states: Named = [("torch", torch.get_rng_state())]
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+    if torch.cuda.is_initialized():
         states.append(("torch.cuda", torch.cuda.get_rng_state()))
     if (random := sys.modules.get("random")) and hasattr(random, "getstate"):
         states.append(("python", array("L", random.getstate()[1]).tobytes()))

@@ -20,6 +20,7 @@ from torch.optim.optimizer import Optimizer
 
 from .. import torch_private
 from ..fingerprints import native
+from ..model.errors import UnsupportedValueError
 from ..model.plan import Plan
 from ..model.records import Frame, Kind, encode_json
 from ..model.traces import INITIAL
@@ -39,7 +40,7 @@ def _observing(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def guarded(self: StepDetector, *args: Any) -> None:
-        if self.finished or self.writer.failed:
+        if self.finished or self.writer.failed or state.is_capturing_graph():
             return
         try:
             with self.lock, torch_private.unobserved():
@@ -105,7 +106,8 @@ class StepDetector:
 
     @_observing
     def _on_batch(self, batch: object) -> None:
-        self._next_batch = Reading({Kind.BATCH: [("", [tensor for _, tensor in state.tensors_in(batch)])]})
+        with contextlib.suppress(UnsupportedValueError):  # it is only evidence
+            self._next_batch = Reading({Kind.BATCH: [("", [tensor for _, tensor in state.tensors_in(batch)])]})
 
     # Backward passes
 

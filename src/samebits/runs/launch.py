@@ -122,9 +122,7 @@ class Launcher:
         job.stop()
         is_full = shutil.disk_usage(self.store.path).free < _NEARLY_FULL_BYTES
         records = job.records()
-        return Run(
-            name, job.plan, ending, status, tuple(records), output, cut_short, waited, stack, (), is_full
-        )
+        return Run(name, job.plan, ending, status, tuple(records), output, cut_short, waited, stack, (), is_full)
 
     def _show_output(self, job: Job) -> None:
         if self.launches == 1 and (data := job.new_output()):

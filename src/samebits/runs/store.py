@@ -50,8 +50,6 @@ class Store:
             if any(self.path.iterdir()) and not self.exists():
                 raise UsageError(f"{self.path} holds other files; give --store a new or empty folder")
             (self.path / _MARKER).touch()
-            (self.path / "empty").mkdir(exist_ok=True)
-            (self.path / ".gitignore").write_text("*\n")
         except OSError as error:
             if is_disk_full(error):
                 raise
@@ -80,6 +78,7 @@ class Store:
 
     def install_probe(self) -> str:
         """Copy the probe to where other nodes and containers can reach it, and return its boot folder."""
+        (self.path / "empty").mkdir(exist_ok=True)  # what the job sees when it lists the store
         target = self.path / "probe"
         if os.pathsep in str(target) or os.statvfs(self.path).f_flag & getattr(os, "ST_NOEXEC", 0):
             return str(_PACKAGE / "probe" / "boot")
@@ -95,6 +94,7 @@ class Store:
         return str(target / "probe" / "boot")
 
     def new_check(self) -> Path:
+        (self.path / ".gitignore").write_text("*\n")
         numbers = [int(folder.name) for folder in self.checks()]
         folder = self._checks / str(max(numbers, default=0) + 1)
         folder.mkdir(parents=True)

@@ -20,6 +20,7 @@ DEFAULT_TIMEOUT_SECONDS = 600
 IDLE_SECONDS = 60
 
 _LAGGARD_SECONDS = 20
+_BACKGROUND_START_SECONDS = 5
 _LOOK_SECONDS = 1
 _BUSY_CPU_SECONDS = 0.02  # in one look; less is a process that only polls
 
@@ -37,6 +38,7 @@ class Supervisor:
         self._last_step = self._last_activity = self._last_look = time.monotonic()
         self._work = (0.0, 0)
         self._unprobed_looks = 0
+        self._exited = 0.0
 
     @property
     def waited(self) -> float:
@@ -76,7 +78,11 @@ class Supervisor:
             return True
         if any(record.trainer for record in records):  # a script may have put the training in the background
             return not any(map(is_local, self.on_their_way(records)))
-        return not self._job.processes()
+        self._exited = self._exited or time.monotonic()
+        alive = {process.pid for process in self._job.processes()}
+        if time.monotonic() - self._exited < _BACKGROUND_START_SECONDS:
+            return not alive
+        return not any(r.imports_torch and r.process and r.process.pid in alive for r in records)
 
     def _is_done(self, records: Sequence[Record]) -> bool:
         done = [record for record in records if record.last_step >= self._job.plan.steps]
@@ -90,11 +96,16 @@ class Supervisor:
 
     def _has_silent_sibling(self, done: Sequence[Record], records: Sequence[Record]) -> bool:
         """Without a process group, nothing says how many trainers there are. One may be slow to start."""
-        ungrouped = [r.process for r in done if r.process and r.trainer and r.trainer.world_size is None]
-        parents = {process.parent for process in ungrouped}
-        silent = {r.process.pid for r in records if r.process and r.process.parent in parents and r.imports_torch}
-        silent -= {r.process.pid for r in records if r.process and r.trainer}
-        return bool(silent) and any(process.pid in silent for process in self._job.processes())
+        ungrouped = {r.process.pid for r in done if r.process and r.trainer and r.trainer.world_size is None}
+        stepping = {record.process.pid for record in records if record.process and record.trainer}
+        with_torch = {record.process.pid for record in records if record.process and record.imports_torch}
+        for trainer in (process for process in self._job.processes() if process.pid in ungrouped):
+            with contextlib.suppress(psutil.Error):
+                silent = [other for other in psutil.Process(trainer.ppid()).children() if other.pid not in stepping]
+                # A forked process has no record until it steps, but has the same command line.
+                if any(other.pid in with_torch or other.cmdline() == trainer.cmdline() for other in silent):
+                    return True
+        return False
 
     def _look(self, records: Sequence[Record]) -> None:
         processes = self._job.processes()

@@ -1,0 +1,87 @@
+"""What any release has stored still opens. The samples are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from command_line import write
+
+from samebits import fingerprint
+from samebits.model.errors import FormatError
+from samebits.model.records import Kind
+from samebits.runs.reading import read_record, read_samples, read_trace
+from samebits.runs.store import Store
+
+SAMPLES = Path(__file__).parent / "1"
+RECORD = SAMPLES / "traced.record"
+
+
+def test_a_record_of_format_1():
+    record = read_record(str(RECORD))
+    assert ([step.number for step in record.steps], record.trainer.steps_from, record.exit) == (
+        [0, 1, 2],
+        "optimizer",
+        "",
+    )
+    assert record.steps[1].loss == 2.0
+    assert record.steps[1].by_slot()[Kind.WEIGHT, "weight"] == fingerprint(torch.full((1, 2), 0.5)).value
+    assert read_samples(str(RECORD), 2) == {"gradient:bias": [2.0]}
+    (product,) = (op for op in read_trace(str(RECORD), 1) if op.operator.name == "aten.addmm")
+    assert (product.site.lines[0][:2], product.site.module, len(product.inputs)) == (
+        ("/project/train.py", 6),
+        "Linear",
+        3,
+    )
+
+
+def test_a_record_cut_off_anywhere_reads_up_to_its_last_whole_step(tmp_path):
+    data, whole = RECORD.read_bytes(), read_record(str(RECORD)).steps
+    counts = []
+    for size in range(len(data) + 1):
+        (tmp_path / "cut").write_bytes(data[:size])
+        steps = read_record(str(tmp_path / "cut")).steps
+        assert [step.fingerprints for step in steps] == [step.fingerprints for step in whole[: len(steps)]]
+        counts.append(len(steps))
+    assert counts == sorted(counts)
+    assert set(counts) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("position", "message"), [(0, "not a samebits record"), (9, "newer"), (30, "damaged")])
+def test_a_changed_record_is_refused(tmp_path, position, message):
+    data = bytearray(RECORD.read_bytes())
+    data[position] ^= 1
+    (tmp_path / "changed").write_bytes(data)
+    with pytest.raises(FormatError, match=message):
+        read_record(str(tmp_path / "changed"))
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(Path(".samebits"), tmp_path)
+    store.create()
+    return store
+
+
+def test_a_report_of_format_1_keeps_every_field(store):
+    shutil.copy(SAMPLES / "report.json", store.new_check())
+    assert json.loads(store.load_report(None).to_json()) == json.loads((SAMPLES / "report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"format": 2}', "newer"), ("[1]", "not a"), ("[" * 10**5, "not a")], ids=range(3)
+)
+def test_a_bad_report_is_refused(store, text, message):
+    write(store.new_check() / "report.json", text)
+    with pytest.raises(FormatError, match=message):
+        store.load_report(None)
+
+
+def test_a_cut_off_journal_of_format_1_is_undone(store, tmp_path):
+    write(store.journal / "log.jsonl", (SAMPLES / "journal.jsonl").read_text().replace("/project", str(tmp_path)))
+    write(store.journal / "5a.copy", "original")
+    for name in ("best.pt", "new.txt"):
+        write(tmp_path / name, "run")
+    store.recover()
+    assert ((tmp_path / "best.pt").read_text(), (tmp_path / "new.txt").exists()) == ("original", False)
