@@ -203,6 +203,11 @@ def test_the_size_of_the_difference_is_measured(tmp_path):
         "unused = nn.Linear(3, 3); nn.init.normal_(unused.weight, generator=generator())",
         'model["first"](torch.rand(3, generator=generator())).sum().backward()  # a warm-up',
         'def after_update(): torch.autograd.grad(model["first"](torch.rand(3) + RUN).sum(), model["first"].bias)',
+        "def after_backward():\n"
+        "    x = (torch.rand(3) + RUN).requires_grad_(); model['first'](x).sum().backward(inputs=[x])",
+        "best = nn.Linear(3, 3)\n"
+        "def after_update(): step % (2 + RUN) or best.load_state_dict(model['first'].state_dict())",
+        "meter = nn.Module(); meter.register_buffer('time', torch.zeros(3))\ndef after_update(): meter.time += RUN",
         "def after_update(): numpy.random.seed(RUN); torch.rand(RUN + 1)",
         "extra = [torch.full((1,), n, requires_grad=True) for n in (1.0, 2.0)]\n"
         "opt.add_param_group({'params': extra[:: 1 - 2 * RUN]})\n"
@@ -213,3 +218,29 @@ def test_what_never_reaches_training_is_no_difference(tmp_path, harmless):
     first, second = (run_script(tmp_path, TRAINER % harmless, RUN=number) for number in (0, 1))
     assert first.last_step == 5
     assert differences([first], [second]) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TRAINER % ""
+        + "for _ in range(4):\n    model['first'](batch()).sum().backward(); model['first'].bias.data += 1 + RUN",
+        TRAINER % ""
+        + "other = nn.Linear(3, 3)\nfor _ in range(4): other(batch()).sum().backward(); other.bias.data += 1 + RUN",
+        TRAINER % "import samebits\ndef after_update(): samebits.step({'average': torch.ones(2) * RUN})",
+        TRAINER
+        % "ema = nn.Module(); ema.register_buffer('w', torch.zeros(3, 3))\ndef after_update(): ema.w += 1 + RUN",
+    ],
+    ids=["updates by hand after an optimizer", "another model by hand", "marked state", "an average in buffers"],
+)
+def test_training_beside_the_optimizer_is_compared_too(tmp_path, source):
+    assert differences(*([run_script(tmp_path, source, RUN=number)] for number in (0, 1)))
+
+
+def test_an_unseeded_shuffle_is_named(tmp_path):
+    fault = """
+from torch.utils.data import DataLoader, TensorDataset
+loader = iter(DataLoader(TensorDataset(torch.randn(40, 3)), 4, True, generator=generator()))
+def batch(): return next(loader)[0]
+"""
+    assert "aten.randperm drew different" in finding_for(tmp_path, TRAINER % fault, Window(0, 9)).summary

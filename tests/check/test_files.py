@@ -80,6 +80,23 @@ def test_kept_paths_and_caches_are_not_undone(project):
     assert [(project / name / "file").exists() for name in ("data", "hf/hub", "hf/mine")] == [True, True, False]
 
 
+@pytest.mark.parametrize(("folder", "new_files_stay"), [("scratch", False), ("triton-cache", True)])
+def test_the_users_own_file_in_a_cache_comes_back(project, folder, new_files_stay):
+    write(project / folder / "best.pt", "original")
+    script = f"import os; open('{folder}/new', 'w'); os.remove('{folder}/best.pt'); open('{folder}/best.pt', 'w')"
+    check(project, sys.executable, "-c", script, TRITON_CACHE_DIR=str(project / folder))
+    assert (project / folder / "best.pt").read_text() == "original"
+    assert (project / folder / "new").exists() == new_files_stay
+
+
+@needs_seccomp
+def test_a_write_through_another_name_is_still_the_runs_own(project):
+    before = snapshot(project)
+    settled = "until grep -q 'left.*best.pt.*[0-9]]' .samebits/journal/log.jsonl; do sleep 0.02; done"
+    report = check(project, "sh", "-c", f"echo 1 > last.pt; ln -f last.pt best.pt; {settled}; echo 22 > last.pt")
+    assert (snapshot(project), report["notes"]) == (before, [])
+
+
 @pytest.fixture
 def server(tmp_path):
     write(tmp_path / "site/words.txt", "the quick brown fox jumps over the lazy dog")
@@ -124,8 +141,9 @@ def test_downloads_happen_once_and_nothing_else_stays(project, server, use_secco
 @needs_seccomp
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_a_shell_scripts_download_stays(project, server):
-    check(project, "sh", "-c", f"curl -sO {server[0]}/set.tar && tar xf set.tar && date > made.txt", no_proxy="*")
-    assert [(project / name).exists() for name in ("set.tar", "set/part.txt", "made.txt")] == [True, True, False]
+    script = f"curl -sO {server[0]}/set.tar && tar xf set.tar && tar cf mine.tar set.tar && gzip log.txt"
+    check(project, "sh", "-c", script, no_proxy="*")
+    assert sorted(os.listdir(project)) == [".samebits", "best.pt", "log.txt", "old", "set", "set.tar"]
 
 
 def test_trackers_are_offline(project):

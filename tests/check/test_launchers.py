@@ -133,5 +133,6 @@ def test_srun_starts_the_job_outside_our_process_tree(tmp_path):
 
 
 def test_training_that_a_script_puts_in_the_background_is_followed(tmp_path):
-    write(tmp_path / "train.py", LOOP, FOREVER)
-    assert covered(check(tmp_path, "sh", "-c", f"{sys.executable} train.py &")) == ("same", 20, 2, 1)
+    write(tmp_path / "train.py", LOOP, "import sys; train(int(sys.argv[1]))")
+    script = f"{sys.executable} train.py 2; {sys.executable} train.py 99 &"
+    assert covered(check(tmp_path, "sh", "-c", script)) == ("same", 20, 2, 1)

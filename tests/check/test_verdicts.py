@@ -73,6 +73,23 @@ def test_runs_that_end_at_different_steps_are_different(tmp_path):
     assert (report["verdict"], report["steps"], report["findings"][0]["step"]) == ("different", 3, 4)
 
 
+def test_tasks_that_a_pool_hands_out_in_another_order_are_no_difference(tmp_path):
+    script = """
+        import multiprocessing, sys
+        barrier = multiprocessing.get_context("fork").Barrier(2)
+        def fold(number):
+            barrier.wait()
+            (worker,) = multiprocessing.current_process()._identity
+            swapped = number >= 2 and "run-2" in sys.argv[1]  # as if the other worker had been quicker
+            train(2, 1 + (worker + swapped) % 2)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(fold, range(4), chunksize=1)
+    """
+    write(tmp_path / "train.py", LOOP, script)
+    report = check(tmp_path, sys.executable, "train.py", "{out}")
+    assert (report["verdict"], "pool" in report["findings"][0]["summary"]) == ("inconclusive", True)
+
+
 def test_a_difference_that_the_trace_does_not_repeat_names_no_op(tmp_path):
     write(tmp_path / "train.py", LOOP, "import sys; train(2, 1 + ('/run-2' in sys.argv[1]))")
     report = check(tmp_path, sys.executable, "train.py", "{out}")
@@ -88,6 +105,7 @@ def test_a_difference_that_the_trace_does_not_repeat_names_no_op(tmp_path):
         ("import torch; print('ready')", "", "no training step", "ready"),
         (LOOP + "train(3); raise ValueError('bad batch')", "", "exit status 1 after step 3", "ValueError: bad batch"),
         (LOOP + "train(3); raise KeyError(1)", "| cat", "raised KeyError after step 3", "KeyError: 1"),
+        (LOOP + "import sys; train(3); sys.exit('no data')", "| cat", "exited with status 1 after step 3", "no data"),
         ("import os; print('bye'); os.abort()", "", "signal 6", "bye"),
     ],
 )

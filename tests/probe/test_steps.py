@@ -55,6 +55,30 @@ for _ in range(3):
     for _ in range(5): model(x).pow(3).sum().backward(); x.data += x.grad.sign()
     opt.step()
 """,
+    "after a self-test": """
+for _ in range(2): torch.autograd.gradcheck(torch.sin, torch.randn(2, dtype=torch.float64, requires_grad=True))
+"""
+    + SGD
+    + "for _ in range(3): loss().backward(); opt.step()",
+    "an inner loop": SGD
+    + """
+import copy
+for _ in range(3):
+    fast = copy.deepcopy(model)
+    for _ in range(3):
+        fast(torch.randn(4, 3)).pow(3).sum().backward()
+        for p in fast.parameters(): p.data -= 0.01 * p.grad
+    loss().backward(); opt.step()
+""",
+    "an optimizer that only clears gradients": SGD
+    + """
+for _ in range(3):
+    opt.zero_grad(); loss().backward()
+    for p in model.parameters(): p.data -= 0.1 * p.grad
+""",
+    "with forward-mode derivatives": SGD
+    + "torch.func.jvp(lambda x: x * 2 + 1, (torch.ones(2),), (torch.ones(2),))\n"
+    + "for _ in range(3): loss().backward(); opt.step()",
     "by hand": MODEL
     + """
 for _ in range(3):
@@ -94,7 +118,10 @@ for _ in range(3): model(torch.tensor([1, 1, 4])).sum().backward(); opt.step()
 def test_three_steps_are_found(tmp_path, loop, window):
     steps = [step for step in run_script(tmp_path, THREE_STEPS[loop], window=window).steps if step.number]
     assert [step.number for step in steps] == [1, 2, 3]
-    weights = {tuple(value for slot, value in step.by_slot().items() if slot.kind is Kind.WEIGHT) for step in steps}
+    weights = {
+        tuple(value for slot, value in step.by_slot().items() if slot.kind in (Kind.WEIGHT, Kind.MARKED))
+        for step in steps
+    }
     assert len(weights) == 3
 
 

@@ -69,26 +69,44 @@ def differences(first: Sequence[Record], second: Sequence[Record]) -> list[Diffe
 
 
 def first_difference(pair: Pair, rank: int = 0) -> Difference | None:
-    began_alike: dict[Slot, bool] = {}
+    companions = _Companions()
     for steps in _common_steps(pair):
+        drifted = companions.drifted(*steps)
         if steps[0].slots == steps[1].slots and steps[0].fingerprints == steps[1].fingerprints:
-            began_alike.update((s, True) for s in steps[0].slots if s.kind is Kind.COMPANION and s not in began_alike)
             continue
         ours, theirs = steps[0].by_slot(), steps[1].by_slot()
         differing = [slot for slot in {**ours, **theirs} if ours.get(slot) != theirs.get(slot)]
         decisive = [slot for slot in differing if slot.kind in DECISIVE]
         if _only_renamed(decisive, ours, theirs):
             decisive = []
-        # A module outside training counts if it began alike, as an average of the weights does.
-        for slot in ours:
-            if slot.kind is Kind.COMPANION and slot in theirs:
-                alike = ours[slot] == theirs[slot]
-                if began_alike.setdefault(slot, alike) and not alike:
-                    decisive.append(slot)
+        decisive += drifted
         if decisive:
             evidence = (slot for slot in differing if slot.kind not in DECISIVE and slot.kind is not Kind.COMPANION)
             return Difference(pair, rank, steps, tuple(decisive), tuple(evidence))
     return None
+
+
+class _Companions:
+    """A module outside training counts if it began alike and is then computed differently, as an average may be.
+
+    A mere snapshot of the model does not: when it is taken may depend on the clock, or on an evaluation.
+    """
+
+    def __init__(self) -> None:
+        self._began_alike: dict[Slot, bool] = {}
+        self._trained: set[int] = set()
+
+    def drifted(self, first: Step, second: Step) -> list[Slot]:
+        ours, theirs = first.by_slot(), second.by_slot()
+        self._trained.update(value for slot, value in ours.items() if slot.kind in (Kind.WEIGHT, Kind.BUFFER))
+        drifted = []
+        for slot, value in ours.items():
+            if slot.kind is Kind.COMPANION and slot in theirs:
+                alike = value == theirs[slot]
+                is_snapshot = value in self._trained or theirs[slot] in self._trained
+                if self._began_alike.setdefault(slot, alike) and not alike and not is_snapshot:
+                    drifted.append(slot)
+        return drifted
 
 
 def _common_steps(pair: Pair) -> Iterator[tuple[Step, Step]]:

@@ -85,6 +85,9 @@ def located(difference: Difference, origin: Origin, ranks: Sequence[int] | None,
     threads = [step.threads for step in difference.steps]
     if origin.how is How.KERNEL and threads[0] != threads[1]:
         summary += f" One run had {threads[0]} threads at this step, the other {threads[1]}."
+    if origin.earlier is not None and origin.earlier.how is How.RANDOM:
+        summary += f" Before that, {origin.earlier.op.operator.name} drew different random numbers, which may be why."
+        advice = f"First make sure that torch, and any torch.Generator, is seeded before that draw. Otherwise: {advice}"
     return Finding(
         cause="unknown",
         summary=summary,

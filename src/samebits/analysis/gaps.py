@@ -62,6 +62,18 @@ def gap_in(run: Run) -> Finding | None:
     return full_disk(run.plan.store) if gap is not None and run.disk_full else gap
 
 
+def unordered_jobs(first: Run, second: Run) -> Finding | None:
+    """Steps that cannot be paired, so that a difference between them would prove nothing."""
+    trainers = [[record.trainer for record in run.trainers if record.trainer] for run in (first, second)]
+    if any(trainer.threaded for run in trainers for trainer in run):
+        summary = "Several threads of one process train side by side, and their steps came in another order or differ."
+    elif any(sum(trainer.in_pool for trainer in run) > 1 for run in trainers):
+        summary = "A pool's workers train, and either took their tasks in another order or differ."
+    else:
+        return None
+    return Finding("unknown", summary, advice="Check one of those jobs by itself, or run them with a single worker.")
+
+
 def _failure(run: Run, name: str, when: str) -> Finding | None:
     errors = [error for record in run.records for error in record.errors]
     errors += [line.partition(PROBE_FAILED)[2] for line in run.output if PROBE_FAILED in line]
@@ -125,7 +137,7 @@ def _missing_steps(run: Run, name: str) -> Finding | None:
         return Finding("unknown", summary, ranks=tuple(missing), advice=advice, output=tail)
     for record in trainers:
         if record.last_step < run.plan.steps and (record.path in run.cut_short or not _ended_well(record)):
-            how = f"raised {record.exit}" if record.exit else "was cut off"
+            how = record.exit or "was cut off"
             summary = f"In {run.name}, rank {record.rank} {how} after step {record.last_step}."
             return Finding("crash", summary, ranks=(record.rank,), output=_telling_lines(run.output))
     return None
@@ -137,7 +149,7 @@ def _has_state(record: Record) -> bool:
 
 def _ended_well(record: Record) -> bool:
     """A pool ends its workers with a signal as a matter of course."""
-    return record.exit == "" or (record.exit is None and record.trainer is not None and bool(record.trainer.worker))
+    return record.exit == "" or (record.exit is None and record.trainer is not None and record.trainer.in_pool)
 
 
 def _telling_lines(output: Sequence[str]) -> tuple[str, ...]:

@@ -44,6 +44,7 @@ class Origin:
     doubtful: bool = False  # memory that may differ without ever being used
     writer: Op | None = None  # the last traced op to write the tensor, where that tells more
     earlier: Origin | None = None
+    sent_before: bool = False  # this rank had sent differing data before, which may have caused others' origins
     others: tuple[Origin, ...] = ()  # further, independent origins
 
 
@@ -63,7 +64,11 @@ def find_origin(first: Sequence[Op], second: Sequence[Op], step: int, slots: Col
     if not origins:
         return None
     root, *others = sorted(origins, key=lambda origin: origin.order)
-    root = replace(root, others=tuple(other for other in others if other.how in (How.RANDOM, root.how)))
+    root = replace(
+        root,
+        others=tuple(other for other in others if other.how in (How.RANDOM, root.how)),
+        sent_before=any(_sends_difference(op, sides[0].partners.get(op)) for op in first[: max(int(root.order), 0)]),
+    )
     return replace(root, earlier=_earlier_difference(sides, root)) if root.how in _OPAQUE else root
 
 
@@ -89,6 +94,10 @@ def _earlier_difference(sides: tuple[Side, Side], root: Origin) -> Origin | None
         if op.outputs:
             used.update(operand.storage for operand in (*op.inputs, *op.outputs) if op.operator.role is not Role.SELECT)
     return None
+
+
+def _sends_difference(op: Op, partner: Op | None) -> bool:
+    return op.operator.role is Role.COLLECTIVE and partner is not None and any(map(_differ, op.inputs, partner.inputs))
 
 
 def _differ(ours: Operand, theirs: Operand) -> bool:

@@ -17,7 +17,9 @@ def where_it_began(traced: Sequence[Traced]) -> list[Traced]:
     seen = [entry for entry in local if entry[1].how not in (How.UNSEEN, How.OVERWRITTEN)]
     if seen:
         earliest = min(origin.op.step for _, origin in seen)
-        return [entry for entry in seen if entry[1].op.step == earliest]
+        first = [entry for entry in seen if entry[1].op.step == earliest]
+        # One of them may have sent the others a seed or a setting, which the trace cannot follow through Python.
+        return [] if len(first) > 1 and any(origin.sent_before for _, origin in first) else first
     if len(local) <= 1:
         return local
     # Untraced code may have been communicating. But gradients are shared only after the loss is known.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ..analysis import explain
 from ..analysis.compare import Difference, differences, steps_compared
 from ..analysis.gaps import gap_in
-from ..analysis.origin import Origin, find_origin
+from ..analysis.origin import How, Origin, find_origin
 from ..analysis.ranks import where_it_began
 from ..model.errors import FormatError
 from ..model.findings import Finding
@@ -95,7 +95,7 @@ def explain_traced(found: Sequence[Difference], base: str) -> Finding:
     if not origins:
         raise _NotLocated("what differs was not among the traced tensors")
     began = where_it_began(origins)
-    difference, origin = (began or origins)[0]
+    difference, origin = (began or sorted(origins, key=lambda entry: entry[1].how is How.RECEIVED))[0]
     ranks = sorted({entry[0].rank for entry in began}) or None
     size = explain.measure(difference, [read_samples(record.path, difference.step) for record in difference.pair])
     return explain.located(difference, origin, ranks, size, base)

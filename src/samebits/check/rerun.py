@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..analysis.compare import differences, pair_trainers, steps_compared
-from ..analysis.gaps import gap_in
+from ..analysis.gaps import gap_in, unordered_jobs
 from ..model.findings import Coverage, Finding, Report, Verdict
 from ..model.records import DECISIVE
 from ..model.runs import Run
@@ -24,6 +24,8 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
         run = launcher.launch(f"run {number + 1}", steps, variation_for(number, launcher.command, os.environ))
         runs.append(run)
         if number and (found := differences(runs[0].trainers, run.trainers)):
+            if gap := unordered_jobs(runs[0], run):
+                return inconclusive(gap, runs)
             where = f"at step {found[0].step}" if found[0].step else "from the initial weights on"
             summary = f"Runs 1 and {number + 1} differ {where}."
             launcher.progress.say(f"{summary} Tracing to find where.")
@@ -32,6 +34,8 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
         if gap := gap_in(run) or _unequal_trainers(runs[0], run):
             return inconclusive(gap, runs)
         if lengths := _unequal_lengths(runs[0], run):
+            if gap := unordered_jobs(runs[0], run):
+                return inconclusive(gap, runs)
             return _report(Verdict.DIFFERENT, f"Runs 1 and {number + 1} end at different steps.", runs, lengths)
     return _report(Verdict.SAME, f"{run_count} runs gave the same bits.", runs)
 

@@ -139,7 +139,10 @@ def has_data(tensor: torch.Tensor) -> bool:
     if not tensor.is_contiguous():
         size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
     storage = tensor.untyped_storage()
-    return storage.nbytes() >= tensor.storage_offset() * tensor.element_size() + size and storage.data_ptr() != 0
+    try:
+        return storage.nbytes() >= tensor.storage_offset() * tensor.element_size() + size and storage.data_ptr() != 0
+    except RuntimeError:  # autograd's placeholder for zeros
+        return False
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:

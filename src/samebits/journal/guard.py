@@ -63,7 +63,7 @@ class Guard:
     def __init__(self, plan: Plan) -> None:
         self.log = Log(plan.journal)
         self._scope = Scope(plan)
-        self._store = plan.store
+        self._store, self._began = plan.store, plan.began
 
     def announce(self, changes: Sequence[Change], fetched: bool | None = None) -> list[str]:
         """Keep the originals, and return the paths that are about to change.
@@ -104,10 +104,28 @@ class Guard:
             touches = list(_moved(path, destination))
             if effect is Effect.EXCHANGE:
                 touches += _moved(destination, path)
-        yield from (touch for touch in touches if self._scope.is_undone(touch[0]))
-        if effect is Effect.WRITE and status and not self._scope.is_undone(path) and status.st_nlink > 1:
-            with self.log.locked():  # one of the user's files may have been moved or linked here
+        yield from (touch for touch in touches if self._is_undone(touch[0], effect))
+        if effect is Effect.WRITE and status and status.st_nlink > 1:
+            yield from ((name, False, "") for name in self._other_names(path, status))
+
+    def _is_undone(self, path: str, effect: Effect) -> bool:
+        """New files in a cache stay. But a file that was there before the check may be the user's own."""
+        if not self._scope.is_undone(path):
+            return False
+        if path in self.log.originals or not self._scope.is_in_cache(path):
+            return True
+        status = None if effect is Effect.ALTER else status_of(path)
+        return bool(status and stat.S_ISREG(status.st_mode) and status.st_size and status.st_mtime < self._began)
+
+    def _other_names(self, path: str, status: os.stat_result) -> list[str]:
+        """A write shows under each of a file's names. And the file may be an original, moved to where writes stay."""
+        with self.log.locked():
+            if not self._is_undone(path, Effect.WRITE):
                 self._copy_if_original(path, status)
+            original = self.log.by_inode.get(inode_of(status))
+            ours = bool(original and os.path.exists(self.log.link_of(original)))
+            names = [name for name in self.log.originals if name != path] if status.st_nlink > 1 + ours else []
+        return [name for name in names if (other := status_of(name)) and os.path.samestat(other, status)]
 
     def _is_harmless(self, effect: Effect, path: str) -> bool:
         """Changing the mode of a folder above the store; or what a probe does to add to the journal."""

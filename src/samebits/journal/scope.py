@@ -22,6 +22,9 @@ _CACHE_VARIABLES = {
         ("",),
     ),
 }
+_CACHE_NAME = re.compile(
+    r"cache|hub|hf|hugging|transformers|datasets|modules|assets|xet|triton|inductor|ext|uv|pip", re.I
+)
 _USER_CACHES = ("huggingface", "torch", "torch_extensions", "kagglehub", "matplotlib", "miopen", "pip", "uv")
 _HOME_CACHES = (".triton", ".nv", ".local/share/uv", "nltk_data", "tensorflow_datasets", "scikit_learn_data")
 _TOOL_FOLDERS = re.compile(
@@ -49,8 +52,11 @@ def cache_folders(environment: Mapping[str, str], working_directory: str) -> lis
     folders += [os.path.join(home, name) for name in _HOME_CACHES]
     folders += [os.path.join(temporary, name) for name in ("data-gym-cache", f"torchinductor_{_user_name()}")]
     for variable, parts in _CACHE_VARIABLES.items():
-        if environment.get(variable):
-            folders += [os.path.join(os.path.expanduser(environment[variable]), part) for part in parts]
+        named = [
+            os.path.join(os.path.expanduser(environment[variable]), part) for part in parts if environment.get(variable)
+        ]
+        # People also point these variables at a whole scratch folder, which holds their checkpoints too.
+        folders += [folder for folder in named if _CACHE_NAME.search(os.path.basename(folder.rstrip("/")))]
     real = [os.path.realpath(folder) for folder in folders]
     return [folder for folder in real if not is_within(working_directory, folder)]
 
@@ -70,12 +76,16 @@ class Scope:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._kept = _as_prefixes(plan.kept)
+        self._caches = _as_prefixes(plan.caches)
         self._own = _as_prefixes([plan.records, plan.out, plan.trackers])
 
     def is_protected(self, path: str) -> bool:
         """The store holds the originals, so the job may neither change it nor move it away."""
         store = self._plan.store
         return is_within(store, path) or (is_within(path, store) and not (path + "/").startswith(self._own))
+
+    def is_in_cache(self, path: str) -> bool:
+        return (path + "/").startswith(self._caches)
 
     def is_undone(self, path: str) -> bool:
         if is_virtual(path) or is_within(path, self._plan.store) or (path + "/").startswith(self._kept):

@@ -42,6 +42,8 @@ class Plan:
     variation: Variation = Variation()
     window: Window | None = None
     kept: tuple[str, ...] = ()  # paths under which writes are not undone
+    caches: tuple[str, ...] = ()  # folders in which new files stay
+    began: float = 0.0  # when the check did
     format: int = PLAN_FORMAT
 
     @property
@@ -84,7 +86,7 @@ class Plan:
             fields = json.load(file)
         if window := fields["window"]:
             fields["window"] = Window(**{**window, "samples": tuple(window["samples"])})
-        fields.update(command=tuple(fields["command"]), kept=tuple(fields["kept"]))
+        fields.update({name: tuple(fields[name]) for name in ("command", "kept", "caches")})
         return cls(**{**fields, "variation": Variation(**fields["variation"])})
 
 

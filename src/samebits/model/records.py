@@ -43,13 +43,14 @@ class Kind(str, enum.Enum):
     WEIGHT = "weight"
     BUFFER = "buffer"
     OPTIMIZER = "optimizer"
+    MARKED = "marked"  # given to samebits.step()
     COMPANION = "companion"  # a weight or buffer of a module that is not being trained, such as an average
     SETTINGS = "settings"
     GENERATOR = "generator"
 
 
 # "The same bits" means these. The others are evidence.
-DECISIVE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.WEIGHT, Kind.BUFFER, Kind.OPTIMIZER})
+DECISIVE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.WEIGHT, Kind.BUFFER, Kind.OPTIMIZER, Kind.MARKED})
 BEFORE_UPDATE = frozenset({Kind.LOSS, Kind.GRADIENT})
 UNNAMED = "tensor "  # begins the name of a weight that belongs to no module
 
@@ -98,6 +99,8 @@ class Trainer:
     steps_from: str  # "optimizer", "backward" or "marker"
     string_hash: int  # these two show whether a variation took effect
     fresh_memory: int | None
+    in_pool: bool = False  # a pool gives it tasks, in an order that need not repeat
+    threaded: bool = False  # several of its threads step side by side
 
 
 @dataclass
@@ -109,7 +112,7 @@ class Record:
     imports_torch: bool = False
     trainer: Trainer | None = None
     steps: list[Step] = field(default_factory=list)
-    exit: str | None = None  # the unhandled exception's class; "" after a clean end; None if it was cut off
+    exit: str | None = None  # how it failed; "" after a clean end; None if it was cut off
     errors: list[str] = field(default_factory=list)
 
     @property

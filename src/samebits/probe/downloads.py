@@ -1,6 +1,6 @@
 """Recognises downloads, so that they stay in place for the next run.
 
-A new file is one if it holds exactly what an HTTP response held, or if it was unpacked after one. Nothing
+A new file is one if it holds exactly what an HTTP response held, or was unpacked from such a file. Nothing
 looser will do: a file that the script computed itself would hide a difference from the next run.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -32,9 +33,12 @@ class _Body:
 
 
 def install(guard: FileGuard) -> None:
+    sizes: set[int] = set()
+
     def finish(body: _Body) -> None:
         if body.size:
-            guard.is_fetching = _is_unpacking
+            sizes.add(body.size)
+            guard.is_fetching = lambda: _is_unpacking(sizes)
             guard.hook()
             with contextlib.suppress(OSError):
                 guard.note_response(body.size, body.crc)
@@ -82,11 +86,15 @@ def _watch_chunks(response_class: type, name: str, finish: Callable[[_Body], Non
     setattr(response_class, name, functools.wraps(iterate)(lambda *args, **kwargs: watch(iterate(*args, **kwargs))))
 
 
-def _is_unpacking() -> bool:
+def _is_unpacking(sizes: set[int]) -> bool:
+    """Whether the caller is extracting an archive that is a stream, or a file of the size of a response."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if (module in _UNPACKING_MODULES and "extract" in function) or (module, function) in _UNPACKING_FUNCTIONS:
-            return True
+            fields = {**getattr(frame.f_locals.get("self"), "__dict__", {}), **frame.f_locals}
+            archive = next(filter(None, map(fields.get, ("from_path", "filename", "name"))), None)
+            is_file = isinstance(archive, str | os.PathLike) and os.path.isfile(archive)
+            return not is_file or os.path.getsize(archive) in sizes  # type: ignore[arg-type]
         frame = frame.f_back
     return False

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from .. import torch_private
 from ..model.plan import Plan
+from .ending import at_any_exit
 from .modules import Modules
 from .steps import StepDetector
 from .tracer import Tracer
@@ -50,8 +49,9 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
 
     @functools.wraps(add_param_group)
     def note_optimizer(self: Optimizer, param_group: dict[str, Any]) -> None:
-        steps.optimizer_exists = True
         add_param_group(self, param_group)
+        if not torch.compiler.is_compiling():
+            steps.owned.update(map(id, self.param_groups[-1]["params"]))
 
     Optimizer.add_param_group = note_optimizer  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(before_update)
@@ -59,7 +59,7 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
     for hook in (before_update, after_update, StepDetector.module_call_hook):
         torch_private.never_compile(hook)
     os.register_at_fork(after_in_child=steps.reset)
-    _at_any_exit(steps.at_exit)
+    at_any_exit(steps.at_exit, lambda: steps.steps_done)
     if tracer is not None:
         tracer.follow(0)
     return steps
@@ -70,24 +70,25 @@ def _observed_backward(steps: StepDetector, run_backward: Callable[..., Any]) ->
     def observed_backward(outputs: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
         if torch_private.in_backward() or torch.compiler.is_compiling():
             return run_backward(outputs, *args, **kwargs)
-        steps.before_backward(outputs, kwargs.get("accumulate_grad", True))
+        inputs = args[3] if len(args) > 3 else ()
+        is_training = _may_train(inputs, steps.owned) and not _is_self_test()
+        if is_training:
+            steps.before_backward(outputs, kwargs.get("accumulate_grad", True))
         if steps.tracer is not None:
             steps.tracer.prepare_backward(outputs)
         gradients = run_backward(outputs, *args, **kwargs)
-        steps.after_backward(args[3] if len(args) > 3 else (), gradients)
+        if is_training:
+            steps.after_backward(inputs, gradients)
         return gradients
 
     return observed_backward
 
 
-def _at_any_exit(callback: Callable[[], None]) -> None:
-    """multiprocessing's forked children leave through os._exit, which skips atexit."""
-    atexit.register(callback)
-    leave = os._exit
+def _may_train(inputs: tuple[Any, ...], owned: set[int]) -> bool:
+    """Beside an optimizer, a pass for the gradients of mere inputs is a penalty, an attack or a diagnostic."""
+    return not (inputs and owned) or any(id(leaf) in owned or isinstance(leaf, torch.nn.Parameter) for leaf in inputs)
 
-    def call_back_and_leave(status: int) -> None:
-        if threading.current_thread() is threading.main_thread():
-            callback()
-        leave(status)
 
-    os._exit = call_back_and_leave  # type: ignore[assignment]
+def _is_self_test() -> bool:
+    caller = sys._getframe(3)  # of autograd.backward or autograd.grad
+    return bool(caller.f_globals.get("__name__") == "torch.autograd.gradcheck")

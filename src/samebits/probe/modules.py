@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from .. import torch_private
 from ..model.records import UNNAMED
@@ -85,12 +86,16 @@ class Modules:
         for tree in self._trees():
             if tree.weights and (trained is None or not ids.isdisjoint(id(weight) for _, weight in tree.weights)):
                 models.append((tree, self._label(tree)))
-            elif tree.weights:
+            elif tree.weights or tree.buffers:
                 others.append(tree)
         census = Census()
         for tree, label in models:
             _enter(census, tree, label, len(self._labels) > 1, census.weights, census.buffers)
         for tree in others:
+            if not tree.weights:  # an average kept in buffers, as opposed to a meter
+                shapes = {weight.shape for _, weight in census.weights if not is_lazy(weight) and weight.dim() > 1}
+                if not any(not is_lazy(buffer) and buffer.shape in shapes for _, buffer in tree.buffers):
+                    continue
             _enter(census, tree, f"{tree.label}@{tree.serial}", True, census.companions, census.companions)
         unnamed = {id(tensor): tensor for tensor in trained or () if id(tensor) not in census.tensor_names}
         for number, (key, tensor) in enumerate(unnamed.items(), 1):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import os
 import sys
+import threading
 import time
-from dataclasses import asdict
+import traceback
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 _SAMPLE_ELEMENTS = 4096
+_POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process", "loky.process_executor")
 
 
 class Reading:
@@ -48,6 +51,8 @@ class Recorder:
         self._writer, self._tracer = writer, tracer
         self._sampled = frozenset(plan.window.samples if plan.window else ())
         self._names: list[tuple[Kind, list[str]]] | None = None
+        self._trainer: Trainer | None = None
+        self._thread: threading.Thread | None = None  # that made the last step
         self._devices: set[str] = set()
 
     def read(self, groups: dict[Kind, Named], mark: str | None = None) -> Reading:
@@ -65,8 +70,13 @@ class Recorder:
 
     def write(self, number: int, readings: list[Reading], steps_from: str, loss: torch.Tensor | None = None) -> None:
         frames = []
-        if self._names is None:
-            frames.append(encode_json(Frame.TRAINER, asdict(_trainer(sorted(self._devices), steps_from))))
+        trainer = self._trainer or _trainer(sorted(self._devices), steps_from)
+        previous, self._thread = self._thread, threading.current_thread()
+        if previous is not None and previous is not self._thread and previous.is_alive():
+            trainer = replace(trainer, threaded=True)
+        if trainer != self._trainer:
+            self._trainer = trainer
+            frames.append(encode_json(Frame.TRAINER, asdict(trainer)))
         names = [group for reading in readings for group in reading.names]
         if names != self._names:
             self._names = names
@@ -114,4 +124,8 @@ def _trainer(devices: list[str], steps_from: str) -> Trainer:
     fresh = set(torch.empty(4096, dtype=torch.uint8, device="cpu")[64:-64].tolist())
     fill = fresh.pop() if len(fresh) == 1 and os.environ.get("MALLOC_PERTURB_") else None
     version = str(torch.__version__)
-    return Trainer(rank, world_size, worker, version, tuple(devices), kernel, steps_from, hash("samebits"), fill)
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    in_pool = any(name.endswith(_POOL_MODULES) for name in modules)
+    return Trainer(
+        rank, world_size, worker, version, tuple(devices), kernel, steps_from, hash("samebits"), fill, in_pool
+    )

@@ -1,6 +1,6 @@
 """Finds where each step ends, and what to record there.
 
-A step is an optimizer's update. Until one has been seen, it is a change of the weights between two backward passes.
+A step is an optimizer's update. Where there is none, it is a change of the weights between two backward passes.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import functools
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -25,12 +24,12 @@ from ..model.plan import Plan
 from ..model.records import Frame, Kind, encode_json
 from ..model.traces import INITIAL
 from . import state
+from .by_hand import HandUpdates
+from .ending import park
 from .modules import Census, Modules, Named
 from .recorder import Reading, Recorder, copy_of_loss
 from .tracer import Tracer
 from .writer import Writer
-
-_PARK_SECONDS = 10
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
@@ -50,7 +49,8 @@ def _observing(method: _Method) -> _Method:
         except Exception as error:
             self.writer.fail(error)
         if self.finished:
-            _park(self.plan)
+            torch_private.set_module_call_hook(None)
+            park(self.plan)
 
     torch_private.never_compile(guarded)
     return guarded  # type: ignore[return-value]
@@ -60,7 +60,7 @@ class StepDetector:
     def __init__(self, plan: Plan, writer: Writer, modules: Modules, tracer: Tracer | None) -> None:
         self.plan, self.writer, self.tracer = plan, writer, tracer
         self._modules = modules
-        self.optimizer_exists = False
+        self.owned: set[int] = set()  # the ids of the weights that optimizers have been given
         self.reset()
 
     def reset(self) -> None:
@@ -75,12 +75,14 @@ class StepDetector:
         self._census = Census()
         self._next_batch: Reading | None = None
         self._updated_since_marker = False
-        self._leaves: list[torch.Tensor] = []  # of the last backward pass
-        self._leaves_seen: dict[int, int] = {}  # their fingerprints by id
-        self._replaces = False  # the loop makes new weights instead of changing them
+        self._marked_state: list[Reading] = []
+        self._by_hand = HandUpdates(self.owned)
+        self._usual_passes = 0  # the most backward passes that an optimizer's step has had
         self._begin_step()
 
     def _begin_step(self) -> None:
+        self._passes = 0
+        self._has_accumulated = False
         self._batches: list[Reading] = []
         self._losses: list[Reading] = []
         self._loss_value: torch.Tensor | None = None
@@ -118,10 +120,15 @@ class StepDetector:
             return
         if native.KERNEL is not None:  # not sooner: a pool that we started would hang the user's forks
             native.KERNEL.borrow_pool(torch_private.EXTENSION_PATH)
+        is_overdue = self._passes >= self._usual_passes and not self._is_in_update(sys._getframe())
+        if self._source == "optimizer" and is_overdue:  # the loop may have gone on to update by hand
+            self._source = "backward"
         if self._source == "backward":
-            self._look_for_update(state.graph_leaves(outputs))
-        elif not accumulates and self._source == "optimizer":
-            return  # a gradient penalty or a diagnostic: its output is not the loss
+            self._look_for_update(self._by_hand.weights_among(state.graph_leaves(outputs)))
+        self._passes += 1
+        if not accumulates and (self._has_accumulated or self._source == "optimizer"):
+            return  # a penalty or a diagnostic: its output is not the loss
+        self._has_accumulated |= accumulates
         if self._next_batch is not None:
             self._batches.append(self._next_batch)
             self._next_batch = None
@@ -134,46 +141,38 @@ class StepDetector:
         if self._updates_in_backward:
             self._end_optimizer_step(self._updates_in_backward)
         elif self._source != "optimizer" and self._losses:
-            census = self._take_census(self._leaves)
-            pairs = zip(inputs, gradients, strict=True) if gradients else state.gradients_of(self._leaves)
+            leaves = self._by_hand.leaves
+            census = self._take_census(leaves)
+            returned = gradients and not self._has_accumulated
+            pairs = zip(inputs, gradients, strict=True) if returned else state.gradients_of(leaves)
             # By the time that the update is noticed, the next forward pass has moved the buffers.
             self._gradients = self._recorder.read({Kind.GRADIENT: census.named(pairs), Kind.BUFFER: census.buffers})
 
     def _look_for_update(self, leaves: list[torch.Tensor]) -> None:
-        """End a step if the weights are not those of the last backward pass."""
-        if self.optimizer_exists:  # then a bare leaf that changes is an input, as in adversarial training
-            leaves = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
-        census = self._take_census(self._leaves + leaves)
-        weights = self._recorder.read(_weights(census), None if self._gradients or self.steps_done else INITIAL)
+        census = self._take_census(self._by_hand.leaves + leaves)
+        weights = self._recorder.read(_weights(census))
         now = dict(zip((id(weight) for _, weight in census.weights), weights.fingerprints(), strict=False))
-        if self._gradients is not None:
-            changed = any(now.get(key, value) != value for key, value in self._leaves_seen.items())
-            if leaves:  # at exit there are none, and a loop that replaced its weights so far has done so again
-                self._replaces = self._leaves_seen.keys().isdisjoint(map(id, leaves)) and not self.optimizer_exists
-            if changed or self._replaces:
-                self._end_step([self._gradients, weights])
-        elif not self.steps_done:
-            self._initial = weights
-        self._leaves = leaves
-        self._leaves_seen = {id(leaf): now[id(leaf)] for leaf in leaves if id(leaf) in now}
+        if self._by_hand.has_updated(leaves, now, self._passes) and self._gradients is not None:
+            self._end_step([self._gradients, weights])
+        elif not self.steps_done and leaves:
+            self._initial = self._recorder.read(_weights(self._take_census(leaves)), INITIAL)
 
     @_observing
-    def at_exit(self) -> None:
+    def at_exit(self, failure: str) -> None:
         if self._source == "backward" and self._gradients is not None:
             self._look_for_update([])
         if self.steps_done:
-            error = getattr(sys, "last_value", None)  # a shell may hide the exit status, as `| tee` does
-            self.writer.write(encode_json(Frame.EXIT, type(error).__name__ if error else ""))
+            self.writer.write(encode_json(Frame.EXIT, failure))
 
     # Optimizers
 
     @_observing
     def before_update(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
-        if self._step_frame is not None and _is_running(self._step_frame, frame):
+        if self._is_in_update(frame):
             return  # super().step(), or an optimizer that wraps another
         self._step_frame = frame
         if self._source != "optimizer":
-            self._source, self._leaves = "optimizer", []
+            self._source, self._by_hand = "optimizer", HandUpdates(self.owned)
             if not self.steps_done:
                 self._initial = None
         self._gradients = None
@@ -196,6 +195,14 @@ class StepDetector:
         else:
             self._end_optimizer_step([optimizer])
 
+    def _is_in_update(self, frame: FrameType | None) -> bool:
+        """Counting hooks would go wrong after a step that raised."""
+        while self._step_frame is not None and frame is not None:
+            if frame is self._step_frame:
+                return True
+            frame = frame.f_back
+        return False
+
     def _end_optimizer_step(self, optimizers: list[Optimizer]) -> None:
         gradients, census = self._gradients, self._census
         if gradients is None:  # they were computed within the step
@@ -208,6 +215,7 @@ class StepDetector:
             Kind.OPTIMIZER: [entry for optimizer in optimizers for entry in state.optimizer_state(optimizer, census)],
         }
         self._updated_since_marker, self._census = True, Census()
+        self._usual_passes = max(self._usual_passes, self._passes, 1)
         settings = Reading({Kind.SETTINGS: state.settings_of(optimizers[0])})
         self._end_step([gradients, self._recorder.read(groups), settings])
 
@@ -218,15 +226,14 @@ class StepDetector:
 
     @_observing
     def on_marker(self, given: object) -> None:
-        if self._updated_since_marker:  # the optimizer has ended this step already
+        if self._updated_since_marker:  # the optimizer has ended this step already, so the state joins the next
             self._updated_since_marker = False
+            self._marked_state = [self._recorder.read(_marked(given))]
             return
         self._source = "marker"
-        census = self._take_census(self._leaves or None)
+        census = self._take_census(self._by_hand.leaves or None)
+        self._marked_state = [self._recorder.read(_marked(given))]
         groups = _weights(census)
-        groups[Kind.WEIGHT] = census.weights + list(state.tensors_in(given, "state"))
-        if given is not None:
-            groups[Kind.OPTIMIZER] = [("state", given)]
         if self._gradients is None:
             groups[Kind.BUFFER] = census.buffers
         self._end_step([*filter(None, [self._gradients]), self._recorder.read(groups)])
@@ -242,7 +249,8 @@ class StepDetector:
         self.steps_done += 1
         if self.tracer is not None:
             self.tracer.flush()
-        readings = [*self._losses[-1:], *readings, Reading(evidence)]
+        readings = [*self._losses[-1:], *readings, *self._marked_state, Reading(evidence)]
+        self._marked_state = []
         self._recorder.write(self.steps_done, readings, self._source, self._loss_value)
         self.finished = self.steps_done >= self.plan.steps or os.path.exists(self.plan.stop_file)
         self._begin_step()
@@ -252,25 +260,6 @@ def _weights(census: Census) -> dict[Kind, Named]:
     return {Kind.WEIGHT: census.weights, Kind.COMPANION: census.companions}
 
 
-def _is_running(outer: FrameType, frame: FrameType | None) -> bool:
-    """Counting hooks would go wrong after a step that raised."""
-    while frame is not None and frame is not outer:
-        frame = frame.f_back
-    return frame is outer
-
-
-def _park(plan: Plan) -> None:
-    """Wait to be stopped from outside; but not for ever, as another rank may need this one to end its step."""
-    torch_private.set_module_call_hook(None)
-    deadline = time.monotonic() + _PARK_SECONDS
-    while time.monotonic() < deadline and not os.path.exists(plan.stop_file):
-        time.sleep(0.02)
-    with contextlib.suppress(RuntimeError):  # the interpreter is shutting down anyway
-        threading.Thread(target=_exit_when_stopped, args=(plan,), daemon=True).start()
-
-
-def _exit_when_stopped(plan: Plan) -> None:
-    """The keeper cannot reach a process on another node or in a container."""
-    while not os.path.exists(plan.stop_file) and os.path.exists(plan.folder):
-        time.sleep(0.1)
-    os._exit(1)
+def _marked(given: object) -> dict[Kind, Named]:
+    """Its tensors by name, and the whole, for whatever else it holds."""
+    return {} if given is None else {Kind.MARKED: [*state.tensors_in(given, "state"), ("state as a whole", given)]}

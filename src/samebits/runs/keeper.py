@@ -20,9 +20,10 @@ import time
 
 import psutil
 
-from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, Effect, Guard
+from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, Change, Effect, Guard
 from ..model.plan import Plan
 from . import seccomp
+from .fetching import Fetching
 from .settling import Settler
 
 _TICK_SECONDS = 0.02
@@ -31,8 +32,6 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # These must get the chance to end their work elsewhere. Everything else is killed outright, since a script's
 # own handler might upload a model or requeue a job.
 REMOTE_LAUNCHERS = frozenset({"srun", "mpirun", "mpiexec", "orterun", "prterun", "pdsh", "ssh", "docker", "podman"})
-_DOWNLOADERS = frozenset({"curl", "wget", "wget2", "aria2c"})
-_UNPACKERS = frozenset({"tar", "unzip", "gzip", "bzip2", "xz", "zstd", "7z"})
 
 
 class Keeper:
@@ -43,7 +42,8 @@ class Keeper:
         self._listener: int | None = None
         self._job: subprocess.Popen[bytes] | None = None
         self._stopping = False
-        self._has_downloaded = False
+        self._fetching = Fetching()
+        self._written: set[str] = set()
 
     def run(self, environment: dict[str, str]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -110,20 +110,21 @@ class Keeper:
             changes = seccomp.changes_of(request)
             if changes and changes[0].path == HANDSHAKE_PATH:
                 raise OSError(GUARDED_ERRNO, "guarded")
-            writes = any(change.effect in (Effect.WRITE, Effect.CREATE) for change in changes)
-            fetched = self._is_fetching(request.thread) if writes else None
-            self._settler.expect(self._guard.announce(changes, fetched))
+            self._settler.expect(self._guard.announce(changes, self._is_fetched(request.thread, changes)))
         except OSError as error:
             seccomp.answer(listener, request, error.errno or errno.EIO)
         else:
             seccomp.answer(listener, request)
 
-    def _is_fetching(self, thread: int) -> bool | None:
-        """None for Python, where the probe can tell better."""
-        with open(f"/proc/{thread}/comm", errors="replace") as file:
-            program = file.read().strip()
-        self._has_downloaded |= program in _DOWNLOADERS
-        return True if program in _DOWNLOADERS or (self._has_downloaded and program in _UNPACKERS) else None
+    def _is_fetched(self, thread: int, changes: list[Change]) -> bool | None:
+        """None leaves it to the probe. A download that is written again is one no longer."""
+        if not changes or changes[-1].effect not in (Effect.WRITE, Effect.CREATE):
+            return None
+        is_again = changes[-1].path in self._written
+        self._written.add(changes[-1].path)
+        if self._fetching.is_fetching(thread, self._guard.log.fetched):
+            return True
+        return False if is_again and changes[-1].effect is Effect.WRITE else None
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

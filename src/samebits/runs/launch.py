@@ -51,6 +51,7 @@ class Launcher:
     outcomes: list[Outcome] = field(default_factory=list)
     guarded: bool = True  # by the keeper, in every run so far
     _boot_folder: str = ""
+    _began: float = field(default_factory=time.time)
     _last_start: float = 0.0
 
     def launch(
@@ -89,8 +90,8 @@ class Launcher:
     def _prepare(self, name: str, steps: int, variation: Variation, window: Window | None) -> Plan:
         self._boot_folder = self._boot_folder or self.store.install_probe()
         folder, here = self.folder / name.replace(" ", "-"), str(self.store.working_directory)
-        kept = [*(os.path.realpath(path) for path in self.keep), *cache_folders(os.environ, here)]
-        plan = Plan((), here, str(self.store.path), str(folder), steps, variation, window, tuple(kept))
+        kept, caches = tuple(map(os.path.realpath, self.keep)), tuple(cache_folders(os.environ, here))
+        plan = Plan((), here, str(self.store.path), str(folder), steps, variation, window, kept, caches, self._began)
         plan = dataclasses.replace(plan, command=tuple(word.replace("{out}", plan.out) for word in self.command))
         for path in (plan.records, plan.out, plan.trackers):
             os.makedirs(path)

@@ -38,7 +38,7 @@ class Settler:
         quiet = []
         for path in list(self._unsettled)[:_PATHS_PER_TICK]:
             entry = self._unsettled[path] = self._unsettled.pop(path)  # to the back of the queue
-            if entry.holder is not None and _link_target(entry.holder) == path:
+            if entry.holder is not None and entry.last and _inode_behind(entry.holder) == entry.last[0]:
                 continue
             previous, entry.last = entry.last, signature_of(status_of(path))
             has_happened = entry.last != entry.before or time.monotonic() - entry.since > _SURELY_DONE_SECONDS
@@ -50,7 +50,7 @@ class Settler:
         with self._log.locked():
             for path in quiet:
                 entry = self._unsettled[path]
-                entry.holder = holders.get(path)
+                entry.holder = holders.get(entry.last[0]) if entry.last else None
                 if entry.holder is None and signature_of(status_of(path)) == entry.last:
                     self._log.append("left", path=path, signature=entry.last)
                     del self._unsettled[path]
@@ -63,25 +63,25 @@ class Settler:
             self._log.append("sealed")
 
 
-def _link_target(link: str) -> str | None:
+def _inode_behind(link: str) -> int | None:
     try:
-        return os.readlink(link)
+        return os.stat(link).st_ino
     except OSError:
         return None
 
 
-def _open_files(process_ids: list[int]) -> dict[str, str]:
-    """The files that the processes can still write through a descriptor or a shared mapping."""
-    holders: dict[str, str] = {}
+def _open_files(process_ids: list[int]) -> dict[int | None, str]:
+    """By inode, since a file may have several names: what the processes hold by a descriptor or a shared mapping."""
+    holders: dict[int | None, str] = {}
     for pid in process_ids:
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 link = f"/proc/{pid}/fd/{descriptor}"
-                holders[_link_target(link) or ""] = link
+                holders[_inode_behind(link)] = link
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
             for line in maps:
                 if b"s " in line:
-                    addresses, permissions, *_, path = line.rstrip(b"\n").split(maxsplit=5)
+                    addresses, permissions, _, _, inode = line.split()[:5]
                     if permissions.endswith(b"s"):
-                        holders.setdefault(os.fsdecode(path), f"/proc/{pid}/map_files/{addresses.decode()}")
+                        holders.setdefault(int(inode), f"/proc/{pid}/map_files/{addresses.decode()}")
     return holders

@@ -61,7 +61,7 @@ class Supervisor:
         if self._unprobed_looks > 1:
             return Ending.UNPROBED
         if now - self._last_activity > self._patience.idle:
-            return Ending.IDLE
+            return Ending.EXITED if self._exited else Ending.IDLE
         return Ending.TIMED_OUT if self.waited > self._patience.timeout else None
 
     def on_their_way(self, records: Sequence[Record]) -> list[Record]:
@@ -76,8 +76,7 @@ class Supervisor:
             return not self._job.has_keeper
         if status != 0:
             return True
-        if any(record.trainer for record in records):  # a script may have put the training in the background
-            return not any(map(is_local, self.on_their_way(records)))
+        # A script may have put the training in the background.
         self._exited = self._exited or time.monotonic()
         alive = {process.pid for process in self._job.processes()}
         if time.monotonic() - self._exited < _BACKGROUND_START_SECONDS:
