@@ -1,6 +1,7 @@
 """What recording and tracing cost a training step, beside a bare process and PyTorch's DebugMode.
 
 Each contender is a process of its own, entered by the real probe, and they take turns.
+As under the keeper, the probe guards no files.
 """
 
 import json
@@ -60,17 +61,20 @@ def measure(size, steps, rounds, targets):
     with tempfile.TemporaryDirectory() as folder:
         store = Store(Path(folder), Path.cwd())
         store.create()
-        trainees = {name: Trainee(size, name, store) for name in ("bare", *WINDOWS, "DebugMode")}
+        trainees = {name: Trainee(size, name, store) for name in ("bare", *WINDOWS, "empty mode", "DebugMode")}
         interleave({name: lambda t=trainee: t.train(steps) for name, trainee in trainees.items()}, rounds)
         assert all(trainees[name].has_recorded(2 + steps * (rounds + 2)) for name in WINDOWS), "the probe stopped"
         seconds = {name: [total for total, _ in trainee.turns[-rounds:]] for name, trainee in trainees.items()}
         share = statistics.median(probe / (total - probe) for total, probe in trainees["recorded"].turns[-rounds:])
         row(f"A step of the {size} GPT", f"{1000 * statistics.median(seconds['bare']) / steps:.1f} ms")
         row("  recording: time in the probe, of the rest of the step", f"{share:.2%}", targets.get("recorded", ""))
+        floor = statistics.median(read / total for total, read in trainees["bare"].turns[-rounds:])
+        row("  torch.sum over as many bytes, of a step", f"{floor:.2%}")
         for name, label in (
             ("recorded", "recording"),
             ("traced", "tracing, the optimizer's step as one op"),
             ("every op", "tracing, the optimizer's ops too"),
+            ("empty mode", "a dispatch mode that does nothing"),
             ("DebugMode", "DebugMode with hashes"),
         ):
             target = targets["traced"] if WINDOWS.get(name) else ""

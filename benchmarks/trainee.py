@@ -1,6 +1,7 @@
 """A GPT that trains on request: one line in, a number of steps, their time out. overhead.py drives it."""
 
 import contextlib
+import functools
 import json
 import sys
 import time
@@ -8,6 +9,7 @@ import time
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 SIZES = {
     "10M": {"words": 65, "width": 384, "layers": 6, "heads": 6, "batch": 8, "length": 128},
@@ -59,6 +61,19 @@ def time_the_probe():
     return spent
 
 
+@functools.cache
+def state_sized(model):
+    return torch.ones(4 * sum(weight.numel() for weight in model.parameters()))
+
+
+def read_the_state(model):
+    """Seconds for one sum over as many bytes as weights, gradients and Adam state: the floor for recording them."""
+    state = state_sized(model)
+    start = time.perf_counter()
+    state.sum()
+    return time.perf_counter() - start
+
+
 @contextlib.contextmanager
 def debug_mode():
     from torch.utils._debug_mode import DebugMode
@@ -67,22 +82,31 @@ def debug_mode():
         yield
 
 
+class EmptyMode(TorchDispatchMode):
+    """What any tracer written as a dispatch mode must pay."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 def main(size, observer):
     config = SIZES[size]
     torch.manual_seed(0)
     model = GPT(**config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     in_probe = time_the_probe()
+    mode = {"DebugMode": debug_mode, "empty mode": EmptyMode}.get(observer, contextlib.nullcontext)
     for line in sys.stdin:
         start, in_probe[0] = time.perf_counter(), 0.0
         for _ in range(int(line)):
-            with debug_mode() if observer == "DebugMode" else contextlib.nullcontext():
+            with mode():
                 tokens = torch.randint(config["words"], (config["batch"], config["length"] + 1))
                 loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
-        print(json.dumps([time.perf_counter() - start, in_probe[0]]), flush=True)
+        total = time.perf_counter() - start
+        print(json.dumps([total, in_probe[0] if observer != "bare" else read_the_state(model)]), flush=True)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class FileGuard:
         self._guard = Guard(plan)
         self._lock = threading.RLock()
         self._busy = False  # the journal's own operations raise events too
-        self._by_keeper = _is_guarded_by_keeper()
+        self._is_needed = "/" not in plan.kept and not _is_guarded_by_keeper()
         self._hooked = False
         self.is_fetching: Callable[[], bool] = lambda: False
         os.register_at_fork(after_in_child=self._unlock)
@@ -43,7 +43,7 @@ class FileGuard:
         self._lock, self._busy = threading.RLock(), False
 
     def install(self) -> None:
-        if self._by_keeper:
+        if not self._is_needed:
             return
         self.hook()
         # These write from C++ or Rust, and raise no audit event.

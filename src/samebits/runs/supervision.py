@@ -22,7 +22,8 @@ IDLE_SECONDS = 60
 _LAGGARD_SECONDS = 20
 _BACKGROUND_START_SECONDS = 5
 _LOOK_SECONDS = 1
-_BUSY_CPU_SECONDS = 0.02  # in one look; less is a process that only polls
+# Less than these, since the last sign of work, is a launcher that only polls.
+_BUSY_CPU_SHARE, _BUSY_CPU_SECONDS, _BUSY_BYTES = 0.03, 0.2, 128 << 10
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,12 @@ class Supervisor:
             with contextlib.suppress(psutil.Error, AttributeError):
                 elsewhere |= process.name() in REMOTE_LAUNCHERS
                 cpu += sum(process.cpu_times()[:4])
-                transferred += sum(process.io_counters()[4:6]) >> 16
+                transferred += sum(process.io_counters()[4:6])
         with contextlib.suppress(OSError):  # the keeper is silent while it copies a large original
             elsewhere |= time.time() - os.stat(Log(self._job.plan.journal).heartbeat).st_mtime > _LOOK_SECONDS
-        if elsewhere or abs(cpu - self._work[0]) > _BUSY_CPU_SECONDS or transferred != self._work[1]:
-            self._last_activity = time.monotonic()
-        self._work = cpu, transferred
+        polling = _BUSY_CPU_SECONDS + _BUSY_CPU_SHARE * (time.monotonic() - self._last_activity)
+        if elsewhere or abs(cpu - self._work[0]) > polling or abs(transferred - self._work[1]) > _BUSY_BYTES:
+            self._last_activity, self._work = time.monotonic(), (cpu, transferred)
         unprobed = not any(record.imports_torch for record in records) and any(map(_has_loaded_torch, processes))
         self._unprobed_looks = self._unprobed_looks + 1 if unprobed else 0
 
