@@ -31,7 +31,7 @@ def project(tmp_path):
 @both_guards
 def test_a_training_script_leaves_no_trace_and_sees_no_earlier_run(project, use_seccomp):
     script = """
-        import os, pathlib, pickle, shutil, sqlite3, sys
+        import os, pathlib, pickle, shutil, socket, sqlite3, sys
         assert pickle.loads(pickle.dumps(os.listdir)) is os.listdir
         assert sorted(map(str, pathlib.Path().rglob("*.pt"))) == ["best.pt", "old/1.pt", "old/2.pt"]
         assert open("log.txt").read() == "original log.txt" and os.listdir(sys.argv[1]) == []
@@ -44,6 +44,7 @@ def test_a_training_script_leaves_no_trace_and_sees_no_earlier_run(project, use_
         pathlib.Path("new/deep/tmp").write_text("written")
         os.replace("new/deep/tmp", "../outside.txt")
         sqlite3.connect("runs.db").execute("create table runs (loss)")
+        socket.socket(socket.AF_UNIX).bind("new/listener")
         train(1000)
     """
     write(project / "train.py", LOOP, script)

@@ -106,6 +106,12 @@ def test_a_difference_that_the_trace_does_not_repeat_names_no_op(tmp_path):
         (LOOP + "train(3); raise ValueError('bad batch')", "", "exit status 1 after step 3", "ValueError: bad batch"),
         (LOOP + "train(3); raise KeyError(1)", "| cat", "raised KeyError after step 3", "KeyError: 1"),
         (LOOP + "import sys; train(3); sys.exit('no data')", "| cat", "exited with status 1 after step 3", "no data"),
+        (
+            "print('[rank1]: KeyError: 2\\n[rank0]: RuntimeError: closed'); exit(1)",
+            "",
+            "status 1",
+            "[rank1]: KeyError: 2",
+        ),
         ("import os; print('bye'); os.abort()", "", "signal 6", "bye"),
     ],
 )

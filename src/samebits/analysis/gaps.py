@@ -32,6 +32,7 @@ _WAY_IN = (
     "container, ssh or sbatch, run samebits on the inside."
 )
 _FREE_SPACE = "Free some space, or put the store on another disk with --store DIR."
+_RANK_ERROR = re.compile(r"\[rank\d+\]: [\w.]*(Error|Exception)\b")
 _NOT_THE_USERS = re.compile(r"-packages/|/lib/python3[^/]*/|^<|/probe/")
 
 
@@ -153,6 +154,8 @@ def _ended_well(record: Record) -> bool:
 
 
 def _telling_lines(output: Sequence[str]) -> tuple[str, ...]:
-    """The end of the output; but a launcher's own long report of a worker's failure is passed over."""
-    end = next((i for i, line in enumerate(output) if "torch/distributed/elastic/" in line), 0) or len(output)
+    """The end of the output; but not other ranks' echoes of a failure, nor a launcher's long report of it."""
+    after_first_error = (i + 1 for i, line in enumerate(output) if _RANK_ERROR.match(line))
+    launcher_report = (i for i, line in enumerate(output) if "torch/distributed/elastic/" in line)
+    end = next(after_first_error, 0) or next(launcher_report, 0) or len(output)
     return tuple(output[:end][-_OUTPUT_LINES:])

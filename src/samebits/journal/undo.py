@@ -111,7 +111,11 @@ class _Undo:
         if status is None or self._is_original(original, status):
             return
         if stat.S_ISDIR(status.st_mode):
-            if original.mode or not os.listdir(path):  # downloads and other people's files keep their folder
+            entries = [os.path.join(path, name) for name in os.listdir(path)]
+            sockets = [entry for entry in entries if stat.S_ISSOCK(os.lstat(entry).st_mode)]  # not seen being made
+            if original.mode or sockets == entries:  # downloads and other people's files keep their folder
+                for socket in sockets:
+                    os.unlink(socket)
                 os.rmdir(path)
             return
         in_place = stat.S_ISREG(status.st_mode) and inode_of(status) == original.inode

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
     modules.install()
     tracer = Tracer(plan.window, writer) if plan.window else None
     steps = detector = StepDetector(plan, writer, modules, tracer)
+    warnings.filterwarnings("default", "samebits ")  # even if the user has made warnings errors
     torch_private.silence_global_hook_warning()
     torch_private.wrap_backward(functools.partial(_observed_backward, steps))
 

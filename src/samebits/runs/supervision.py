@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ class Supervisor:
         if now - self._last_look > _LOOK_SECONDS:
             self._last_look = now
             self._look(records)
+            usage = shutil.disk_usage(self._job.plan.store)
+            if usage.total and not usage.free:  # the probe cannot even record its failure
+                return Ending.PROBE_FAILED
         if self._unprobed_looks > 1:
             return Ending.UNPROBED
         if now - self._last_activity > self._patience.idle:
