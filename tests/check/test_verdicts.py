@@ -73,6 +73,13 @@ def test_runs_that_end_at_different_steps_are_different(tmp_path):
     assert (report["verdict"], report["steps"], report["findings"][0]["step"]) == ("different", 3, 4)
 
 
+def test_runs_that_agree_despite_other_thread_counts_are_not_trusted(tmp_path):
+    script = "import sys; torch.set_num_threads(1 + ('/run-2' in sys.argv[1])); train(2 + ('/run-3' in sys.argv[1]))"
+    write(tmp_path / "train.py", LOOP, script)
+    report = check(tmp_path, sys.executable, "train.py", "{out}")
+    assert (report["verdict"], report["launches"]) == ("different", 3)
+
+
 def test_tasks_that_a_pool_hands_out_in_another_order_are_no_difference(tmp_path):
     script = """
         import multiprocessing, sys

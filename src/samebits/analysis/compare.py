@@ -128,3 +128,8 @@ def steps_compared(first: Sequence[Record], second: Sequence[Record]) -> int:
     for ours, theirs in pair_trainers(first, second):
         furthest[ours.rank] = max(furthest[ours.rank], min(ours.last_step, theirs.last_step))
     return min(furthest.values(), default=0)
+
+
+def thread_counts_differ(first: Sequence[Record], second: Sequence[Record]) -> bool:
+    steps = (steps for pair in pair_trainers(first, second) for steps in _common_steps(pair))
+    return any(ours.threads != theirs.threads for ours, theirs in steps)

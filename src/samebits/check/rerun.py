@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from ..analysis.compare import differences, pair_trainers, steps_compared
+from ..analysis.compare import differences, pair_trainers, steps_compared, thread_counts_differ
 from ..analysis.gaps import gap_in, unordered_jobs
 from ..model.findings import Coverage, Finding, Report, Verdict
 from ..model.records import DECISIVE
@@ -16,11 +16,14 @@ from ..runs.launch import Launcher
 from .locate import locate
 
 GUARANTEE = "rerun"
+_FURTHER_RUNS = 6  # when runs that agree may have done so by luck
 
 
 def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
     runs: list[Run] = []
-    for number in range(run_count):
+    notes: list[str] = []
+    while len(runs) < run_count + _FURTHER_RUNS * bool(notes):
+        number = len(runs)
         run = launcher.launch(f"run {number + 1}", steps, variation_for(number, launcher.command, os.environ))
         runs.append(run)
         if number and (found := differences(runs[0].trainers, run.trainers)):
@@ -29,15 +32,16 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
             where = f"at step {found[0].step}" if found[0].step else "from the initial weights on"
             summary = f"Runs 1 and {number + 1} differ {where}."
             launcher.progress.say(f"{summary} Tracing to find where.")
-            finding, notes = locate(launcher, runs[0], run, found)
-            return _report(Verdict.DIFFERENT, summary, runs, finding, notes)
+            return _report(Verdict.DIFFERENT, summary, runs, *locate(launcher, runs[0], run, found))
         if gap := gap_in(run) or _unequal_trainers(runs[0], run):
             return inconclusive(gap, runs)
         if lengths := _unequal_lengths(runs[0], run):
             if gap := unordered_jobs(runs[0], run):
                 return inconclusive(gap, runs)
             return _report(Verdict.DIFFERENT, f"Runs 1 and {number + 1} end at different steps.", runs, lengths)
-    return _report(Verdict.SAME, f"{run_count} runs gave the same bits.", runs)
+        if thread_counts_differ(runs[0].trainers, run.trainers):
+            notes = [f"The thread count varies between runs, which can change bits, so {_FURTHER_RUNS} more were made."]
+    return _report(Verdict.SAME, f"{len(runs)} runs gave the same bits.", runs, notes=notes)
 
 
 def inconclusive(gap: Finding, runs: Sequence[Run] = ()) -> Report:
