@@ -21,6 +21,8 @@ from .scope import Scope, is_virtual, is_within
 # Removing this path fails with GUARDED_ERRNO in a process whose system calls the keeper guards.
 HANDSHAKE_PATH = "/proc/samebits-guard"
 GUARDED_ERRNO = errno.EALREADY
+# Opening a file with any of these can change it.
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _FICLONE = 0x40049409
 _PARTIAL = ".part"

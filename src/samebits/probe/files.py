@@ -10,11 +10,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, Change, Effect, Guard, opening, resolve
+from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, WRITING_FLAGS, Change, Effect, Guard, opening, resolve
 from ..model.plan import Plan
 from .imports import when_imported
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each audit event: its effect, the positions of its path and folder descriptor, and whether links are followed.
 _EVENTS = {
     "os.remove": (Effect.REMOVE, 0, 1, False),
@@ -62,7 +61,7 @@ class FileGuard:
             self._guard.log.append("response", size=size, crc=crc)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _WATCHED and (event != "open" or arguments[2] & _WRITING):
+        if event in _WATCHED and (event != "open" or arguments[2] & WRITING_FLAGS):
             self._announce(lambda: _changes(event, arguments))
 
     def _announce(self, changes: Callable[[], list[Change]]) -> None:

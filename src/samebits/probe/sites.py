@@ -17,8 +17,8 @@ from ..model.traces import Line, Site
 _OTHER, _LIBRARY, _USER = range(3)
 _MAX_USER_LINES = 4
 _ENGINE = "_engine_run_backward"
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.join(_PACKAGE, "x")))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -32,9 +32,9 @@ def _kind_of(file: str) -> int:
     if file.startswith("<"):
         return _USER if file == "<string>" and sys.argv[:1] == ["-c"] else _OTHER
     main = getattr(sys.modules["__main__"], "__file__", None) or ""
-    if file == main and not file.startswith(_PLUMBING[0]):
+    if file == main and not file.startswith(_TORCH):
         return _USER
-    if file.startswith(_PLUMBING) or "torchinductor" in file:
+    if file.startswith((_TORCH, _PACKAGE)) or "torchinductor" in file:
         return _OTHER
     if "site-packages" + os.sep in file or "dist-packages" + os.sep in file:
         return _USER if _top_package(file) == _top_package(main) else _LIBRARY  # python -m of an installed project

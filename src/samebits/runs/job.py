@@ -65,6 +65,9 @@ class Job:
         except psutil.Error:
             return []
 
+    def process_ids(self) -> set[int]:
+        return {process.pid for process in self.processes()}
+
     def stop(self) -> None:
         with contextlib.suppress(BrokenPipeError):
             self._lifeline.close()

@@ -17,9 +17,8 @@ import struct
 import sys
 from typing import NamedTuple
 
-from ..journal.guard import Change, Effect, opening, resolve
+from ..journal.guard import WRITING_FLAGS, Change, Effect, opening, resolve
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _RENAME_EXCHANGE = -100, 0x100, 2
 
 _LOAD, _JUMP_IF_EQUAL, _JUMP_IF_ANY, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -102,7 +101,12 @@ def _filter_program() -> bytes:
     for number, name in _NAMES.items():
         call, body = _CALLS[name], [notify]
         if call.effect is Effect.WRITE and call.flags is not None:
-            body = [instruction(_LOAD, 16 + 8 * call.flags), instruction(_JUMP_IF_ANY, _WRITING, 0, 1), notify, allow]
+            body = [
+                instruction(_LOAD, 16 + 8 * call.flags),
+                instruction(_JUMP_IF_ANY, WRITING_FLAGS, 0, 1),
+                notify,
+                allow,
+            ]
         if number is not None:
             program += [instruction(_JUMP_IF_EQUAL, number, 0, len(body)), *body]
     return b"".join([*program, allow])
@@ -157,7 +161,7 @@ def changes_of(request: Request) -> list[Change]:
         if request.name == "openat2":
             flags = int.from_bytes(os.pread(memory.fileno(), 8, arguments[2]), "little")
         if request.name.startswith("open"):
-            return [opening(*locate(*call.path), flags)] if flags & _WRITING else []
+            return [opening(*locate(*call.path), flags)] if flags & WRITING_FLAGS else []
         path = resolve(*locate(*call.path), call.follows and not flags & _AT_SYMLINK_NOFOLLOW)
         if call.second_path is None:
             return [Change(call.effect, path)]

@@ -72,7 +72,7 @@ class Supervisor:
     def on_their_way(self, records: Sequence[Record]) -> list[Record]:
         """Trainers that have steps left to do, and may still do them."""
         behind = [r for r in records if r.trainer and r.last_step < self._job.plan.steps and r.exit is None]
-        alive = {process.pid for process in self._job.processes()} if behind else set()
+        alive = self._job.process_ids() if behind else set()
         return [r for r in behind if not is_local(r) or (r.process is not None and r.process.pid in alive)]
 
     def _has_exited(self, records: Sequence[Record]) -> bool:
@@ -83,7 +83,7 @@ class Supervisor:
             return True
         # A script may have put the training in the background.
         self._exited = self._exited or time.monotonic()
-        alive = {process.pid for process in self._job.processes()}
+        alive = self._job.process_ids()
         if time.monotonic() - self._exited < _BACKGROUND_START_SECONDS:
             return not alive
         return not any(r.imports_torch and r.process and r.process.pid in alive for r in records)
