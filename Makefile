@@ -4,12 +4,15 @@ TORCH ?= torch==2.13.0
 BIN = .venv/bin
 KERNEL = src/samebits/fingerprints/kernel.c src/samebits/fingerprints/kernel_loops.h
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-all lint bench docs
 
 demo: .venv/installed
 	$(BIN)/samebits demo
 
 test: .venv/installed-dev
+	$(BIN)/pytest -n 2 -m 'not slow'
+
+test-all: .venv/installed-dev
 	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev

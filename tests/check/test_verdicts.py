@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from command_line import LOCATE, LOOP, SAMEBITS, check, samebits, write
 
-from samebits.check.session import Request, run_check
+from samebits.check.request import Request
+from samebits.check.session import run_check
 from samebits.report.progress import ErrorStreamProgress
 from samebits.runs.store import Store
 from samebits.runs.supervision import Patience

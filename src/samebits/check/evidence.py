@@ -58,7 +58,7 @@ def is_on_gpu(run: Run) -> bool:
 
 
 def _lead(run: Run) -> Trainer:
-    trainer = min(run.trainers, key=lambda record: record.rank).trainer
+    trainer = run.lead.trainer
     assert trainer is not None
     return trainer
 

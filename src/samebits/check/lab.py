@@ -205,5 +205,5 @@ def _was_bound_to_agree(pin: str, first: Run, second: Run) -> bool:
 
 
 def _step_times(runs: Sequence[Run]) -> list[float]:
-    times = (step_time(min(run.trainers, key=lambda record: record.rank)) for run in runs if run.trainers)
+    times = (step_time(run.lead) for run in runs if run.trainers)
     return [time for time in times if time]

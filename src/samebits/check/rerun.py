@@ -10,14 +10,13 @@ from ..analysis.compare import differences, pair_trainers, steps_compared, threa
 from ..analysis.figures import drift
 from ..analysis.gaps import gap_in, unordered_jobs
 from ..model.errors import StoppedError
-from ..model.findings import Coverage, Drift, Finding, Report, Verdict
-from ..model.records import DECISIVE
+from ..model.findings import Drift, Finding, Report, Verdict
 from ..model.runs import Run
 from ..runs.launch import Launcher
 from ..runs.reading import read_late_weights
 from .cause import explain_difference
+from .reports import inconclusive, report_of
 
-GUARANTEE = "rerun"
 _FURTHER_RUNS = 6  # when runs that agree may have done so by luck
 _NO_COMMON_STEP = Finding("unknown", "Other tasks of a thread pool trained in each run.", advice="Raise --steps.")
 
@@ -43,7 +42,7 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
             return _different(launcher, f"Runs 1 and {number + 1} end at different steps.", runs, run_count, lengths)
         if thread_counts_differ(runs[0].trainers, run.trainers):
             notes = [f"The thread count varies between runs, which can change bits, so {_FURTHER_RUNS} more were made."]
-    return _report(Verdict.SAME, f"{len(runs)} runs gave the same bits.", runs, notes=notes)
+    return report_of(Verdict.SAME, f"{len(runs)} runs gave the same bits.", runs, notes=notes)
 
 
 def _different(
@@ -53,17 +52,13 @@ def _different(
         return inconclusive(gap, runs)
     launcher.progress.say(f"different: {summary} Tracing to find where; Ctrl-C gives the report so far.")
     explanation = explain_difference(launcher, runs, run_count, ending)
-    report = _report(Verdict.DIFFERENT, summary, runs, notes=explanation.notes)
+    report = report_of(Verdict.DIFFERENT, summary, runs, notes=explanation.notes)
     return replace(report, findings=explanation.findings, experiments=explanation.experiments, drift=_drift(runs))
 
 
 def _drift(runs: Sequence[Run]) -> Drift | None:
     found = differences(runs[0].trainers, runs[-1].trainers)
     return drift(found[0].pair, [read_late_weights(record.path) for record in found[0].pair]) if found else None
-
-
-def inconclusive(gap: Finding, runs: Sequence[Run] = ()) -> Report:
-    return _report(Verdict.INCONCLUSIVE, "The runs could not be compared in full.", runs, gap)
 
 
 def _unequal_trainers(first: Run, second: Run) -> Finding | None:
@@ -82,38 +77,3 @@ def _unequal_lengths(first: Run, second: Run) -> Finding | None:
             advice = "Find what ends the loop. Look for a time budget, or an evaluation that varies."
             return Finding("unknown", summary, step=done + 1, advice=advice)
     return None
-
-
-def _report(
-    verdict: Verdict, summary: str, runs: Sequence[Run], finding: Finding | None = None, notes: Sequence[str] = ()
-) -> Report:
-    steps = min((steps_compared(runs[0].trainers, run.trainers) for run in runs[1:]), default=0)
-    return Report(
-        guarantee=GUARANTEE,
-        verdict=verdict,
-        summary=summary,
-        steps=steps,
-        findings=() if finding is None else (finding,),
-        coverage=_coverage(runs) if steps else None,
-        notes=tuple(notes),
-    )
-
-
-def _coverage(runs: Sequence[Run]) -> Coverage:
-    records = [record for run in runs for record in run.trainers]
-    trainers = [record.trainer for record in records if record.trainer]
-    firsts = [min(run.trainers, key=lambda record: record.rank).trainer for run in runs]
-    varied: dict[str, set[int | None]] = {
-        "the hash seed": {trainer.string_hash for trainer in firsts if trainer},
-        "the timing of workers": {trainer.delayed for trainer in firsts if trainer},
-        "fresh memory": {trainer.fresh_memory for trainer in firsts if trainer} - {None},
-    }
-    return Coverage(
-        runs=len(runs),
-        ranks=len({(record.rank, record.trainer.worker) for record in runs[0].trainers if record.trainer}),
-        threads=tuple(sorted({step.threads for record in records for step in record.steps})),
-        tensors=max(sum(slot.kind in DECISIVE for slot in record.steps[-1].slots) for record in records),
-        devices=tuple(sorted({device for trainer in trainers for device in trainer.devices})),
-        steps_from=tuple(sorted({trainer.steps_from for trainer in trainers})),
-        provoked=(*(name for name, values in varied.items() if len(values) > 1), "the clock's second"),
-    )

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import linecache
-import math
 import os
 import signal
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..analysis.explain import relative_to
@@ -18,31 +16,22 @@ from ..analysis.gaps import full_disk, out_of_reach
 from ..model.errors import FormatError
 from ..model.findings import Finding, Location, Report
 from ..runs.environment import require_program
-from ..runs.launch import Launcher, Limits, Progress
+from ..runs.launch import Launcher, Progress
 from ..runs.store import Store, is_disk_full
-from ..runs.supervision import Patience
 from .notes import file_notes, recovery_notes
-from .rerun import check_rerun, inconclusive
+from .replicas import check_replicas
+from .reports import inconclusive
+from .request import Request
+from .rerun import check_rerun
+from .resume.verdict import check_resume
 
-LAUNCHES_FOR_THE_CAUSE = 30
+GUARANTEES: dict[str, Callable[[Launcher, Request], Report]] = {
+    "rerun": lambda launcher, request: check_rerun(launcher, request.steps, request.runs),
+    "resume": check_resume,
+    "replicas": check_replicas,
+}
 _CONTEXT_LINES = 2
 _MAX_LINE_LENGTH = 500
-
-
-@dataclass(frozen=True)
-class Request:
-    command: Sequence[str]
-    steps: int
-    runs: int
-    patience: Patience = field(default_factory=Patience)
-    keep: Sequence[str] = ()
-    pins: Sequence[str] = ()
-    max_launches: int | None = None
-    max_seconds: float | None = None
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.max_launches or self.runs + LAUNCHES_FOR_THE_CAUSE, self.max_seconds or math.inf)
 
 
 def run_check(request: Request, store: Store, progress: Progress) -> Report:
@@ -50,7 +39,7 @@ def run_check(request: Request, store: Store, progress: Progress) -> Report:
         with _deferred_interrupts() as interrupted, open_store(store, progress):
             require_program(request.command[0], str(store.working_directory))
             if gap := out_of_reach(request.command):
-                return inconclusive(gap)
+                return dataclasses.replace(inconclusive(gap), guarantee=request.guarantee)
             folder = store.new_check()
             launcher = Launcher(
                 request.command,
@@ -63,9 +52,9 @@ def run_check(request: Request, store: Store, progress: Progress) -> Report:
                 request.pins,
                 request.limits,
             )
-            return _finish(_experiment(launcher, request), launcher)
+            return _finish(dataclasses.replace(_experiment(launcher, request), guarantee=request.guarantee), launcher)
     except OSError as error:
-        return inconclusive(_storage_finding(error, store))
+        return dataclasses.replace(inconclusive(_storage_finding(error, store)), guarantee=request.guarantee)
 
 
 @contextlib.contextmanager
@@ -82,7 +71,7 @@ def open_store(store: Store, progress: Progress) -> Iterator[None]:
 
 def _experiment(launcher: Launcher, request: Request) -> Report:
     try:
-        return check_rerun(launcher, request.steps, request.runs)
+        return GUARANTEES[request.guarantee](launcher, request)
     except FormatError as error:
         return inconclusive(Finding("storage", f"A record cannot be read: {error}."))
     except OSError as error:

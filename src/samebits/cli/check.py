@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import shlex
 import sys
 from typing import Any
 
 import click
 
-from ..check.rerun import GUARANTEE
-from ..check.session import LAUNCHES_FOR_THE_CAUSE, Request, run_check
+from ..check.request import LAUNCHES_FOR_THE_CAUSE, Request
+from ..check.session import GUARANTEES, run_check
 from ..model.errors import UsageError
 from ..model.pins import parse_pins
 from ..report.progress import ErrorStreamProgress
@@ -19,7 +20,12 @@ from .settings import load_settings
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--guarantee", metavar="NAME", help="What to check.  [default: rerun]")
+@click.option("--guarantee", metavar="NAME", help=f"What to check: {', '.join(GUARANTEES)}.  [default: rerun]")
+@click.option(
+    "--resume-with",
+    metavar="'ARGS'",
+    help="Arguments that make COMMAND resume, such as '--resume {checkpoint}'. Not needed if it resumes by itself.",
+)
 @click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="Stop each run after N steps.  [default: 20]")
 @click.option("--runs", type=click.IntRange(2), metavar="N", help="How many runs must agree.  [default: 2]")
 @pin_option
@@ -58,8 +64,12 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
     settings = load_settings(flags)
     if not command:
         raise UsageError("give the training command after --, as in: samebits check -- python train.py")
-    if settings.guarantee != GUARANTEE:
-        raise UsageError(f"this version cannot check the guarantee {settings.guarantee!r}, only {GUARANTEE!r}")
+    if settings.guarantee not in GUARANTEES:
+        raise UsageError(
+            f"this version cannot check the guarantee {settings.guarantee!r}, only {', '.join(GUARANTEES)}"
+        )
+    if flags["resume_with"] is not None and settings.guarantee != "resume":
+        raise UsageError("--resume-with needs --guarantee resume")
     if any(math.isnan(seconds or 0) for seconds in (settings.max_time, settings.timeout)):
         raise UsageError("--max-time and --timeout must be numbers of seconds")
     if settings.max_launches is not None and settings.max_launches < settings.runs:
@@ -67,7 +77,15 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
     require_html_folder(settings.html)
     patience = Patience() if settings.timeout is None else Patience(settings.timeout, settings.timeout)
     pins, limits = parse_pins(settings.pin), (settings.max_launches, settings.max_time)
-    request = Request(command, settings.steps, settings.runs, patience, settings.keep, pins, *limits)
+    asked = settings.guarantee, _words(settings.resume_with)
+    request = Request(command, settings.steps, settings.runs, patience, settings.keep, pins, *limits, *asked)
     report = run_check(request, settings.open_store(), ErrorStreamProgress(settings.quiet))
     show(report, settings.json, settings.html)
     sys.exit(report.verdict.exit_status)
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"cannot split {text!r} into arguments: {str(error).lower()}") from None

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import click
 
-from ..check.session import Request, run_check
+from ..check.request import Request
+from ..check.session import run_check
 from ..model.errors import UsageError
 from ..model.findings import Verdict
 from ..report.progress import ErrorStreamProgress

@@ -80,6 +80,28 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """A tensor or other value that differs between two records or two checkpoints."""
+
+    name: str
+    summary: str
+    ranks: tuple[int, ...] | None = None
+    elements: int | None = None
+    elements_compared: int | None = None
+    ulps: int | None = None  # the largest distance, in representable values
+    largest: float | None = None
+
+
+@dataclass(frozen=True)
+class LostState:
+    """What a resume did not restore."""
+
+    object: str
+    keys: tuple[str, ...]
+    checkpoint: int  # the step after which it was saved
+
+
+@dataclass(frozen=True)
 class Finding:
     cause: str
     summary: str
@@ -95,6 +117,9 @@ class Finding:
     output: tuple[str, ...] = ()  # the end of the job's own output, where that helps
     kernel: Kernel | None = None
     ruled_out: tuple[str, ...] = ()  # pins with which the runs still differed
+    entries: tuple[Entry, ...] = ()
+    state: LostState | None = None
+    facts: tuple[tuple[str, str], ...] = ()  # further rows, each with its label
 
 
 @dataclass(frozen=True)
@@ -126,6 +151,8 @@ class Report:
     pins: tuple[str, ...] = ()  # those that the user gave
     drift: Drift | None = None
     experiments: tuple[Experiment, ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()  # what a `same` rests on, beyond the coverage
+    caveat: str | None = None  # what a `same` leaves open
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)

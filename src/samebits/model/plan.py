@@ -7,6 +7,8 @@ import os
 import signal
 from dataclasses import asdict, dataclass
 
+from .resume import ResumePlan
+
 PLAN_FORMAT = 1
 PLAN_VARIABLE = "SAMEBITS_PLAN"
 BOOT_VARIABLE = "SAMEBITS_BOOT"
@@ -59,6 +61,10 @@ class Plan:
     began: float = 0.0  # when the check did
     format: int = PLAN_FORMAT
     pins: tuple[str, ...] = ()
+    signs: bool = False  # whether to take the platform's signature
+    notes_sharing: bool = False  # whether to note which tensors the ranks are meant to share
+    resume: ResumePlan | None = None
+    after: str | None = None  # the folder of the stopped run whose files this one finds in place
 
     @property
     def path(self) -> str:
@@ -71,7 +77,7 @@ class Plan:
     @property
     def out(self) -> str:
         """What `{out}` in the command stands for."""
-        return os.path.join(self.folder, "out")
+        return os.path.join(self.after or self.folder, "out")
 
     @property
     def reproducer(self) -> str:
@@ -105,6 +111,7 @@ class Plan:
         if window := fields["window"]:
             capture = window.get("capture") and Capture(**window["capture"])
             fields["window"] = Window(**{**window, "samples": tuple(window["samples"]), "capture": capture})
+        fields["resume"] = fields.get("resume") and ResumePlan.from_fields(fields["resume"])
         fields.update({name: tuple(fields.get(name, ())) for name in ("command", "kept", "caches", "pins")})
         return cls(**{**fields, "variation": Variation(**fields["variation"])})
 

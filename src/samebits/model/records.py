@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .platforms import Platform
+
 RECORD_FORMAT = 1
 RECORD_SUFFIX = ".record"
 STACK_SUFFIX = ".stack"
@@ -33,6 +35,9 @@ class Frame(bytes, enum.Enum):
     SOURCE = b"O"  # something outside torch's ops that can vary
     REPLAY = b"K"  # what came of replaying a captured op
     WEIGHTS = b"W"  # a few values of the weights at a late step, to measure drift
+    PLATFORM = b"M"  # the versions, the hardware and the numerical signature
+    SHARING = b"G"  # which tensors other ranks are meant to hold too
+    CHECKPOINTING = b"U"  # a save, a load, or something else that bears on a resume
     EXIT = b"X"  # a trainer is ending by itself
     ERROR = b"E"  # the probe failed, so the evidence is incomplete
 
@@ -130,6 +135,7 @@ class Record:
     exit: str | None = None  # how it failed; "" after a clean end; None if it was cut off
     errors: list[str] = field(default_factory=list)
     replay: Replay | None = None
+    platform: Platform | None = None
 
     @property
     def last_step(self) -> int:

@@ -37,3 +37,8 @@ class Run:
     @property
     def trainers(self) -> list[Record]:
         return [record for record in self.records if record.trainer is not None and record.steps]
+
+    @property
+    def lead(self) -> Record:
+        """The trainer of the lowest rank."""
+        return min(self.trainers, key=lambda record: record.rank)

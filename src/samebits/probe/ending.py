@@ -18,6 +18,8 @@ _PARK_SECONDS = 10
 
 def park(plan: Plan) -> None:
     """Wait to be stopped from outside; but not for ever, as another rank may need this one to end its step."""
+    if plan.resume is not None and plan.resume.stops:  # going on could begin another checkpoint
+        _exit_when_stopped(plan)
     deadline = time.monotonic() + _PARK_SECONDS
     while time.monotonic() < deadline and not os.path.exists(plan.stop_file):
         time.sleep(0.02)

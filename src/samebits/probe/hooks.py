@@ -65,6 +65,18 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
     tasks.on_end.append(steps.at_end_of_task)
     os.register_at_fork(after_in_child=steps.reset)
     at_any_exit(steps.at_exit, lambda: steps.steps_done)
+    if plan.signs:
+        from . import signature
+
+        signature.install(steps)
+    if plan.notes_sharing:
+        from . import sharing
+
+        sharing.install(steps)
+    if plan.resume is not None:
+        from .resume import watch
+
+        watch.install(steps)
     if tracer is not None:
         tracer.follow(0)
     return steps

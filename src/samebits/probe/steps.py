@@ -89,6 +89,8 @@ class StepDetector:
         self.plan, self.writer, self.tracer = plan, writer, tracer
         self._modules = modules
         self.owned: set[int] = set()  # the ids of the weights that optimizers have been given
+        # Each is called with a step's number and census just before the step is written, unseen by torch.
+        self.on_step: list[Callable[[int, Census], None]] = []
         self.reset()
 
     def reset(self) -> None:
@@ -283,6 +285,8 @@ class StepDetector:
             self.tracer.flush()
         readings = [*self._now.losses[-1:], *readings, *self._now.marked_state, Reading(evidence)]
         self._now.marked_state = []
+        for callback in self.on_step:
+            callback(self.steps_done, census)
         self._recorder.sample_weights(self.steps_done, census.weights)
         self._recorder.write(self.steps_done, readings, self._now.source, self._now.steps, self._now.loss_value)
         self.finished = self.steps_done >= self.plan.steps or os.path.exists(self.plan.stop_file)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..model.findings import Finding, Kernel, Report
 
+_ENTRIES = 10
 _STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
 
 
@@ -15,7 +16,7 @@ def finding_facts(finding: Finding) -> list[tuple[str, str]]:
     ranks = finding.ranks or ()
     kernel = finding.kernel
     facts = {
-        "cause": finding.cause if finding.size or finding.fix or finding.ruled_out else None,
+        "cause": finding.cause if finding.size or finding.fix or finding.ruled_out or finding.facts else None,
         "step": "0 (the initial weights)" if finding.step == 0 else finding.step,
         "op": finding.op,
         "module": finding.module,
@@ -25,7 +26,14 @@ def finding_facts(finding: Finding) -> list[tuple[str, str]]:
         "replay": kernel and _replay(kernel),
         "ruled out": finding.ruled_out and f"the runs still differ with the pins {', '.join(finding.ruled_out)}",
     }
-    return [(label, str(value)) for label, value in facts.items() if value]
+    return [*((label, str(value)) for label, value in facts.items() if value), *finding.facts, *_entries(finding)]
+
+
+def _entries(finding: Finding) -> list[tuple[str, str]]:
+    texts = [f"{entry.name}: {entry.summary}" for entry in finding.entries[:_ENTRIES]]
+    if len(finding.entries) > _ENTRIES:
+        texts.append(f"and {len(finding.entries) - _ENTRIES} more, which --json lists")
+    return [("" if number else "differ", text) for number, text in enumerate(texts)]
 
 
 def _replay(kernel: Kernel) -> str:
@@ -47,17 +55,19 @@ def fix_facts(finding: Finding) -> list[tuple[str, str]]:
 def coverage_facts(report: Report) -> list[tuple[str, str]]:
     coverage = report.coverage
     if coverage is None:
-        return []
+        return list(report.facts)
     sources = [_STEP_SOURCES[source] for source in coverage.steps_from if source in _STEP_SOURCES]
     threads = " or ".join(map(str, coverage.threads)) + (" thread" if coverage.threads == (1,) else " threads")
     steps = count(report.steps, "step") + (f" ({', '.join(sources)})" if sources else "")
     parts = [count(coverage.runs, "run"), steps, count(coverage.ranks, "rank"), threads]
-    return [
-        ("covers", ", ".join(parts) + (f", on {' and '.join(coverage.devices)}" if coverage.devices else "")),
-        ("compared", f"{count(coverage.tensors, 'tensor')} a step: loss, gradients, weights, buffers, optimizer state"),
-        ("varied", ", ".join(coverage.provoked)),
-        *([("pinned", ", ".join(report.pins))] if report.pins else []),
-    ]
+    facts = {
+        "covers": ", ".join(parts) + (f", on {' and '.join(coverage.devices)}" if coverage.devices else ""),
+        "compared": f"{count(coverage.tensors, 'tensor')} a step: loss, gradients, weights, buffers, optimizer state",
+        "varied": ", ".join(coverage.provoked),
+        "pinned": ", ".join(report.pins),
+        **dict(report.facts),
+    }
+    return [(label, text) for label, text in facts.items() if text]
 
 
 def footer(report: Report) -> str | None:

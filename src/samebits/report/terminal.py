@@ -36,8 +36,9 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
         yield from _finding(finding, f"{number}. " if len(report.findings) > 1 else "", width)
     if report.verdict is Verdict.SAME:
         yield from _facts(coverage_facts(report), width)
-        yield Text()
-        yield from _labelled("", "", _SAME_ADVICE, width)
+        if caveat := report.caveat or (report.coverage and _SAME_ADVICE):
+            yield Text()
+            yield from _labelled("", "", caveat, width)
     for note in report.notes:
         yield from _labelled("Note: ", "bold yellow", note, width)
     if text := footer(report):

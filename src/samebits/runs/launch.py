@@ -9,10 +9,10 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..journal.log import Log
 from ..journal.scope import cache_folders
@@ -21,6 +21,7 @@ from ..model.errors import StoppedError, UsageError
 from ..model.pins import in_order, pinned_variables
 from ..model.plan import Plan, Variation, Window
 from ..model.records import Record
+from ..model.resume import ResumePlan
 from ..model.runs import Ending, Run
 from .environment import job_environment, pinned_addresses, variation_for
 from .job import Job
@@ -43,6 +44,18 @@ class Progress(Protocol):
 class Limits:
     launches: float = math.inf
     seconds: float = math.inf
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a run departs from the user's command as it was given."""
+
+    command: Sequence[str] | None = None
+    directory: str | None = None  # to run in
+    variables: Mapping[str, str] = field(default_factory=dict)
+    signs: bool = False
+    notes_sharing: bool = False
+    resume: ResumePlan | None = None
 
 
 @dataclass
@@ -95,10 +108,12 @@ class Launcher:
         window: Window | None = None,
         has_shown_enough: Callable[[Sequence[Record]], bool] = lambda _: False,
         pins: Iterable[str] = (),
+        setup: Setup | None = None,
     ) -> Run:
-        plan = self._prepare(name, steps, variation, window, in_order([*self.pins, *pins]))
+        setup = setup or Setup()
+        plan = self._prepare(name, steps, variation, window, in_order([*self.pins, *pins]), setup)
         self._wait_for_another_second()
-        environment = job_environment(plan, self._boot_folder, os.environ)
+        environment = job_environment(plan, self._boot_folder, {**os.environ, **setup.variables})
         Log.create(plan.journal, written=os.path.join(plan.folder, "written"))
         run = None
         try:
@@ -119,19 +134,20 @@ class Launcher:
         self.guarded &= job.news.get("guarded", True)
         if "error" in job.news:
             if job.news["errno"] in (errno.ENOENT, errno.ENOEXEC, errno.EACCES):
-                raise UsageError(f"cannot run {self.command[0]}: {job.news['error']}; check its first line (#!)")
+                raise UsageError(f"cannot run {plan.command[0]}: {job.news['error']}; check its first line (#!)")
             raise OSError(job.news["errno"], job.news["error"])
         return dataclasses.replace(run, refused=tuple(self.outcomes[-1].refused.items()))
 
     def _prepare(
-        self, name: str, steps: int, variation: Variation, window: Window | None, pins: tuple[str, ...]
+        self, name: str, steps: int, variation: Variation, window: Window | None, pins: tuple[str, ...], setup: Setup
     ) -> Plan:
         self._boot_folder = self._boot_folder or self.store.install_probe()
-        folder, here = self.folder / name.replace(" ", "-"), str(self.store.working_directory)
+        folder, here = self.folder / name.replace(" ", "-"), setup.directory or str(self.store.working_directory)
         kept, caches = tuple(map(os.path.realpath, self.keep)), tuple(cache_folders(os.environ, here))
         plan = Plan((), here, str(self.store.path), str(folder), steps, variation, window, kept, caches, self._began)
-        command = tuple(word.replace("{out}", plan.out) for word in self.command)
-        plan = dataclasses.replace(plan, command=command, pins=pins)
+        command = tuple(word.replace("{out}", plan.out) for word in setup.command or self.command)
+        asked: dict[str, Any] = {"signs": setup.signs, "notes_sharing": setup.notes_sharing, "resume": setup.resume}
+        plan = dataclasses.replace(plan, command=command, pins=pins, **asked)
         for path in (plan.records, plan.out, plan.trackers):
             os.makedirs(path)
         plan.save()

@@ -14,12 +14,13 @@ import msgspec
 
 from ..model import records
 from ..model.errors import FormatError
+from ..model.platforms import Platform
 from ..model.records import FILE_HEADER, FRAME_HEADER, STEP_HEADER, Frame, Process, Record, Replay, Slot, Step, Trainer
 from ..model.sources import Event
 from ..model.traces import CHUNK_HEADER, Layout, Op, Operand, Operator, Site
 
 MAX_OPS = 2_000_000
-_READ_ON_DEMAND = (Frame.TRACE, Frame.SAMPLES, Frame.SOURCE, Frame.WEIGHTS)
+_READ_ON_DEMAND = (Frame.TRACE, Frame.SAMPLES, Frame.SOURCE, Frame.WEIGHTS, Frame.SHARING, Frame.CHECKPOINTING)
 
 _Value = TypeVar("_Value")
 
@@ -109,6 +110,8 @@ class RecordReader:
                 record.exit = _decode(payload, str)
             case Frame.REPLAY:
                 record.replay = _decode(payload, Replay)
+            case Frame.PLATFORM:
+                record.platform = _decode(payload, Platform)
             case Frame.ERROR:
                 record.errors.append(_decode(payload, str))
 
@@ -125,25 +128,24 @@ def read_record(path: str) -> Record:
     return RecordReader(path).update()
 
 
-def read_samples(path: str, step: int) -> dict[str, list[float]]:
+def read_frames(path: str, frame: Frame, kind: type[_Value]) -> list[_Value]:
+    """Every frame of one JSON type."""
     with open(path, "rb") as file:
-        for _, payload in _frames(file, path, frozenset([Frame.SAMPLES.value])):
-            samples = _decode(payload, _Samples)
-            if samples.step == step:
-                return samples.values
-    return {}
+        return [_decode(payload, kind) for _, payload in _frames(file, path, frozenset([frame.value]))]
+
+
+def read_samples(path: str, step: int) -> dict[str, list[float]]:
+    return next((samples.values for samples in read_frames(path, Frame.SAMPLES, _Samples) if samples.step == step), {})
 
 
 def read_late_weights(path: str) -> tuple[int, dict[str, list[float]]]:
     """A few values of the weights, and the step that they are of; 0 if the record has none."""
-    with open(path, "rb") as file:
-        found = [_decode(payload, _Samples) for _, payload in _frames(file, path, frozenset([Frame.WEIGHTS.value]))]
+    found = read_frames(path, Frame.WEIGHTS, _Samples)
     return (found[-1].step, found[-1].values) if found else (0, {})
 
 
 def read_events(path: str) -> list[Event]:
-    with open(path, "rb") as file:
-        return [_decode(payload, Event) for _, payload in _frames(file, path, frozenset([Frame.SOURCE.value]))]
+    return read_frames(path, Frame.SOURCE, Event)
 
 
 def read_trace(path: str, last_step: int) -> list[Op]:

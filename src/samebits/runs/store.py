@@ -26,7 +26,7 @@ MAX_CHECKS = 20
 _MARKER = "samebits-store-1"
 _PACKAGE = Path(__file__).resolve().parents[1]
 _PROBE_PARTS = (
-    *("__init__.py", "torch_private.py", "dataflow"),
+    *("__init__.py", "torch_private", "dataflow"),
     *("model", "intercept", "fingerprints", "journal", "pins", "probe"),
 )
 _LOCK_PATIENCE_SECONDS = 2  # enough for the keeper of a killed check to end its job

@@ -1,4 +1,4 @@
-"""Every private torch API that samebits uses, so that a new torch release means reading one file."""
+"""Every private torch API that samebits uses, so that a new torch release means reading one folder."""
 
 from __future__ import annotations
 

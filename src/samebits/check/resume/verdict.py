@@ -1,0 +1,11 @@
+"""The resume guarantee."""
+
+from __future__ import annotations
+
+from ...model.findings import Report
+from ...runs.launch import Launcher
+from ..request import Request
+
+
+def check_resume(launcher: Launcher, request: Request) -> Report:
+    raise NotImplementedError
