@@ -24,6 +24,7 @@ class Request:
     max_seconds: float | None = None
     guarantee: str = "rerun"
     resume_with: Sequence[str] = ()  # arguments that are added to the command of a resumed run
+    local: Sequence[str] = ()  # patterns of the tensors that each rank has its own of
 
     @property
     def limits(self) -> Limits:

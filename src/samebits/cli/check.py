@@ -26,6 +26,12 @@ from .settings import load_settings
     metavar="'ARGS'",
     help="Arguments that make COMMAND resume, such as '--resume {checkpoint}'. Not needed if it resumes by itself.",
 )
+@click.option(
+    "--local",
+    multiple=True,
+    metavar="NAME",
+    help="With --guarantee replicas: each rank has its own NAME, such as 'head.*'. May be repeated.",
+)
 @click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="Stop each run after N steps.  [default: 20]")
 @click.option("--runs", type=click.IntRange(2), metavar="N", help="How many runs must agree.  [default: 2]")
 @pin_option
@@ -70,6 +76,8 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
         )
     if flags["resume_with"] is not None and settings.guarantee != "resume":
         raise UsageError("--resume-with needs --guarantee resume")
+    if flags["local"] and settings.guarantee != "replicas":
+        raise UsageError("--local needs --guarantee replicas")
     if any(math.isnan(seconds or 0) for seconds in (settings.max_time, settings.timeout)):
         raise UsageError("--max-time and --timeout must be numbers of seconds")
     if settings.max_launches is not None and settings.max_launches < settings.runs:
@@ -78,7 +86,9 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
     patience = Patience() if settings.timeout is None else Patience(settings.timeout, settings.timeout)
     pins, limits = parse_pins(settings.pin), (settings.max_launches, settings.max_time)
     asked = settings.guarantee, _words(settings.resume_with)
-    request = Request(command, settings.steps, settings.runs, patience, settings.keep, pins, *limits, *asked)
+    request = Request(
+        command, settings.steps, settings.runs, patience, settings.keep, pins, *limits, *asked, settings.local
+    )
     report = run_check(request, settings.open_store(), ErrorStreamProgress(settings.quiet))
     show(report, settings.json, settings.html)
     sys.exit(report.verdict.exit_status)

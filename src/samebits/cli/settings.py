@@ -23,6 +23,7 @@ _MAX_FILE_BYTES = 1 << 20
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
     guarantee: str = "rerun"
     resume_with: str = ""
+    local: tuple[str, ...] = ()
     steps: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 20
     runs: Annotated[int, msgspec.Meta(ge=2)] = 2
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
