@@ -21,8 +21,9 @@ _FURTHER_RUNS = 6  # when runs that agree may have done so by luck
 _NO_COMMON_STEP = Finding("unknown", "Other tasks of a thread pool trained in each run.", advice="Raise --steps.")
 
 
-def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
-    runs: list[Run] = []
+def check_rerun(launcher: Launcher, steps: int, run_count: int, runs: list[Run] | None = None) -> Report:
+    """Goes on from the `runs` that have been made already, and adds its own to them."""
+    runs = [] if runs is None else runs
     notes: list[str] = []
     while len(runs) < run_count + _FURTHER_RUNS * bool(notes):
         number = len(runs)
@@ -35,19 +36,22 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int) -> Report:
         runs.append(run)
         if number and (found := differences(runs[0].trainers, run.trainers)):
             where = f"at step {found[0].step}" if found[0].step else "from the initial weights on"
-            return _different(launcher, f"Runs 1 and {number + 1} differ {where}.", runs, run_count)
+            return explained_difference(launcher, f"Runs 1 and {number + 1} differ {where}.", runs, run_count)
         if gap := gap_in(run) or _unequal_trainers(runs[0], run):
             return inconclusive(gap, runs)
         if lengths := _unequal_lengths(runs[0], run):
-            return _different(launcher, f"Runs 1 and {number + 1} end at different steps.", runs, run_count, lengths)
+            return explained_difference(
+                launcher, f"Runs 1 and {number + 1} end at different steps.", runs, run_count, lengths
+            )
         if thread_counts_differ(runs[0].trainers, run.trainers):
             notes = [f"The thread count varies between runs, which can change bits, so {_FURTHER_RUNS} more were made."]
     return report_of(Verdict.SAME, f"{len(runs)} runs gave the same bits.", runs, notes=notes)
 
 
-def _different(
+def explained_difference(
     launcher: Launcher, summary: str, runs: Sequence[Run], run_count: int, ending: Finding | None = None
 ) -> Report:
+    """The report on runs of which the first and the last differ."""
     if gap := unordered_jobs(runs[0], runs[-1]):
         return inconclusive(gap, runs)
     launcher.progress.say(f"different: {summary} Tracing to find where; Ctrl-C gives the report so far.")

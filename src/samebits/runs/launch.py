@@ -71,6 +71,7 @@ class Launcher:
     is_interrupted: Callable[[], bool] = lambda: False
     pins: Sequence[str] = ()  # the user's, which every run gets
     limits: Limits = field(default_factory=Limits)
+    setup: Setup = field(default_factory=Setup)  # of a run that is given none
     launches: int = 0
     outcomes: list[Outcome] = field(default_factory=list)
     guarded: bool = True  # by the keeper, in every run so far
@@ -98,7 +99,7 @@ class Launcher:
     def variation(self, number: int, pins: Iterable[str] = ()) -> Variation:
         """What to provoke in the run `number` with these pins."""
         environment = {**os.environ, **pinned_variables([*self.pins, *pins], os.environ)}
-        return variation_for(number, self.command, environment)
+        return variation_for(number, self.setup.command or self.command, environment)
 
     def launch(
         self,
@@ -110,7 +111,7 @@ class Launcher:
         pins: Iterable[str] = (),
         setup: Setup | None = None,
     ) -> Run:
-        setup = setup or Setup()
+        setup = setup or self.setup
         plan = self._prepare(name, steps, variation, window, in_order([*self.pins, *pins]), setup)
         self._wait_for_another_second()
         environment = job_environment(plan, self._boot_folder, {**os.environ, **setup.variables})
