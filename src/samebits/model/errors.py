@@ -13,6 +13,10 @@ class FormatError(SamebitsError):
     """A stored file is not what it should be, or is of a newer format."""
 
 
+class PickledObjectError(FormatError):
+    """A checkpoint holds an object that could only be read by running code."""
+
+
 class UnsupportedValueError(SamebitsError, TypeError):
     """A value has no fingerprint."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..model.findings import Finding, Kernel, Report
 
-_ENTRIES = 10
+SHOWN_ENTRIES = 10
 _STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
 
 
@@ -15,8 +15,9 @@ def count(number: int, noun: str, plural: str = "") -> str:
 def finding_facts(finding: Finding) -> list[tuple[str, str]]:
     ranks = finding.ranks or ()
     kernel = finding.kernel
+    is_explained = finding.facts and (finding.step is not None or finding.cause != "unknown")
     facts = {
-        "cause": finding.cause if finding.size or finding.fix or finding.ruled_out or finding.facts else None,
+        "cause": finding.cause if finding.size or finding.fix or finding.ruled_out or is_explained else None,
         "step": "0 (the initial weights)" if finding.step == 0 else finding.step,
         "op": finding.op,
         "module": finding.module,
@@ -30,9 +31,9 @@ def finding_facts(finding: Finding) -> list[tuple[str, str]]:
 
 
 def _entries(finding: Finding) -> list[tuple[str, str]]:
-    texts = [f"{entry.name}: {entry.summary}" for entry in finding.entries[:_ENTRIES]]
-    if len(finding.entries) > _ENTRIES:
-        texts.append(f"and {len(finding.entries) - _ENTRIES} more, which --json lists")
+    texts = [f"{entry.name}: {entry.summary}" for entry in finding.entries[:SHOWN_ENTRIES]]
+    if len(finding.entries) > SHOWN_ENTRIES:
+        texts.append(f"and {len(finding.entries) - SHOWN_ENTRIES} more, which --json lists")
     return [("" if number else "differ", text) for number, text in enumerate(texts)]
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints: reading those of other libraries, and comparing them by content."""

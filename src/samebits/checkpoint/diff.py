@@ -1,0 +1,158 @@
+"""`samebits diff` for two checkpoints."""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import importlib.util
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..model.errors import UsageError
+from ..model.findings import Entry, Finding, Report, Verdict
+from ..report.facts import SHOWN_ENTRIES, count
+from .bookkeeping import is_bookkeeping, without_folders_in_keys
+from .compare import Undecided, compare
+from .names import enclosing_keys
+from .reading.files import Checkpoint, read_checkpoint
+from .reading.regions import Region
+from .reading.tensors import StoredTensor
+from .reading.values import NO_KEYS, Leaves, joined
+
+_NAMED_IN_A_NOTE = 4
+_ABSENT = object()
+
+
+@dataclass
+class _Tally:
+    """Each name of either checkpoint ends up in one of these."""
+
+    same: list[Any] = field(default_factory=list)
+    tensors: list[Entry] = field(default_factory=list)
+    lacking: list[Entry] = field(default_factory=list)
+    values: list[Entry] = field(default_factory=list)
+    undecided: list[Entry] = field(default_factory=list)
+    bookkeeping: list[Entry] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+
+    @property
+    def same_tensors(self) -> list[StoredTensor]:
+        return [value for value in self.same if isinstance(value, StoredTensor)]
+
+
+def diff_checkpoints(first: str, second: str, ignore: Sequence[str] = ()) -> Report:
+    """`ignore` has shell patterns for the names to leave out, with all that is under them."""
+    sides = read_checkpoint(first), read_checkpoint(second)
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError("comparing checkpoints needs torch in the Python that runs samebits: pip install torch")
+    ours, theirs = (without_folders_in_keys(side.leaves) for side in sides)
+    keys = enclosing_keys(ours, theirs)
+    ours, theirs = (
+        {joined(key, n): v for n, v in side.items()} for key, side in zip(keys, (ours, theirs), strict=True)
+    )
+    tally = _tally(ours, theirs, sides, ignore)
+    verdict, summary, findings = _verdict(tally)
+    return Report(
+        guarantee="baseline",
+        verdict=verdict,
+        summary=f"{first} and {second} {summary}.",
+        findings=findings,
+        notes=tuple(_notes(tally, sides, keys, verdict)),
+        facts=(("compared", _compared(tally)), ("formats", " against ".join(", ".join(s.formats) for s in sides))),
+    )
+
+
+def _tally(ours: Leaves, theirs: Leaves, sides: tuple[Checkpoint, Checkpoint], ignore: Sequence[str]) -> _Tally:
+    tally, patterns = _Tally(), [pattern + below for pattern in ignore for below in ("", ".*")]
+    for name in ours | theirs:
+        left, right, shown = ours.get(name, _ABSENT), theirs.get(name, _ABSENT), name or "(the whole file)"
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+            tally.ignored.append(name)
+        elif left is _ABSENT or right is _ABSENT:
+            value, holder, other = (right, *sides[::-1]) if left is _ABSENT else (left, *sides)
+            entry = Entry(shown, f"only in {holder.path}")
+            if is_bookkeeping(name):
+                tally.bookkeeping.append(entry)
+            elif isinstance(value, Region):
+                tally.undecided.append(Entry(shown, f"a file of an unknown format, {entry.summary}"))
+            elif value is not NO_KEYS or holder.formats == other.formats:  # DCP does not save an empty dict
+                tally.lacking.append(entry)
+        elif (outcome := compare(shown, left, right)) is None:
+            tally.same.append(left)
+        elif isinstance(outcome, Undecided):
+            tally.undecided.append(Entry(shown, outcome.reason))
+        elif isinstance(left, StoredTensor) or isinstance(right, StoredTensor):
+            tally.tensors.append(outcome)
+        else:
+            (tally.bookkeeping if is_bookkeeping(name) else tally.values).append(outcome)
+    return tally
+
+
+def _verdict(tally: _Tally) -> tuple[Verdict, str, tuple[Finding, ...]]:
+    if findings := tuple(_differences(tally)):
+        return Verdict.DIFFERENT, "hold different states", findings
+    if tally.undecided:
+        summary = f"Nothing else differs, but {count(len(tally.undecided), 'item')} could not be compared."
+        advice = "Leave out what is no part of the state with --ignore NAME, or give the files one pair at a time."
+        finding = Finding("unknown", summary, entries=tuple(tally.undecided), advice=advice)
+        return Verdict.INCONCLUSIVE, "could not be compared in full", (finding,)
+    if all(value in (NO_KEYS, (), None) for value in tally.same):
+        return Verdict.INCONCLUSIVE, "hold nothing to compare", (Finding("unknown", "No tensor or value was found."),)
+    return Verdict.SAME, "hold the same state, bit for bit", ()
+
+
+def _differences(tally: _Tally) -> Iterator[Finding]:
+    compared = len(tally.same_tensors) + len(tally.tensors)
+    if tally.tensors:
+        yield _tensor_finding(tally.tensors, compared)
+    agree = f"Every tensor that both hold is the same ({compared:,}), but " if compared and not tally.tensors else ""
+    advice = None if tally.tensors else "If these are no part of the state, leave them out with --ignore NAME."
+    if tally.lacking:
+        are = "is" if len(tally.lacking) == 1 else "are"
+        summary = f"{agree}{count(len(tally.lacking), 'key')} {are} in only one of them."
+        yield Finding("unknown", summary, entries=tuple(tally.lacking), advice=None if tally.values else advice)
+        agree = ""
+    if tally.values:
+        summary = f"{agree}{count(len(tally.values), 'other value')} differ{'s' * (len(tally.values) == 1)}."
+        yield Finding("unknown", summary, entries=tuple(tally.values), advice=advice)
+
+
+def _tensor_finding(entries: list[Entry], compared: int) -> Finding:
+    summary = f"{len(entries)} of {count(compared, 'tensor')} differ{'s' * (len(entries) == 1)}."
+    furthest = max(entries, key=lambda entry: (entry.ulps or 0) * ("ULP" in entry.summary))
+    groups = collections.Counter(entry.name.partition(".")[0] for entry in entries)
+    facts = [("where", _some([f"{number} under {key}" for key, number in groups.most_common()]))]
+    facts += [("furthest", f"{furthest.name}: {furthest.summary}")] if furthest.ulps else []
+    advice = "To find the step and the line at which two runs part: samebits check -- COMMAND"
+    overview = tuple(facts) if len(entries) > SHOWN_ENTRIES else ()
+    return Finding("unknown", summary, entries=tuple(entries), advice=advice, facts=overview)
+
+
+def _compared(tally: _Tally) -> str:
+    tensors = tally.same_tensors
+    elements = sum(tensor.elements for tensor in tensors)
+    others = count(len(tally.same) - len(tensors), "other value")
+    return f"{count(len(tensors), 'tensor')} of {elements:,} element{'s' * (elements != 1)}, and {others}"
+
+
+def _notes(tally: _Tally, sides: Sequence[Checkpoint], keys: Sequence[str], verdict: Verdict) -> Iterator[str]:
+    for side, other, key in zip(sides, sides[::-1], keys, strict=True):
+        if key:
+            yield f"{side.path} was compared with what {other.path} holds under the key {key}."
+        if side.skipped:
+            yield f"Not read in {side.path}, as hidden folders or data of an earlier save: {_some(side.skipped)}."
+    if shards := sum(tensor.shard is not None for tensor in tally.same_tensors):
+        yield f"torch.save kept one rank's shard of {count(shards, 'DTensor')}. Compare the other ranks' files too."
+    if tally.undecided and verdict is Verdict.DIFFERENT:
+        yield f"Not compared: {_some([f'{entry.name} ({entry.summary})' for entry in tally.undecided])}."
+    if tally.bookkeeping:
+        shown = _some([f"{entry.name} ({entry.summary})" for entry in tally.bookkeeping])
+        yield f"Paths, times and versions in a framework's bookkeeping differ, and do not count: {shown}."
+    if tally.ignored:
+        yield f"Left out by --ignore: {_some(tally.ignored)}."
+
+
+def _some(texts: Sequence[str]) -> str:
+    more = len(texts) - _NAMED_IN_A_NOTE
+    return ", ".join(texts[:_NAMED_IN_A_NOTE]) + f" and {more} more" * (more > 0)
