@@ -24,7 +24,7 @@ def report(identifier: str | None, **flags: Any) -> None:
     settings = load_settings(flags)
     require_html_folder(settings.html)
     store = settings.open_store()
-    if store.journal.exists():
+    if store.has_writes_to_undo:
         with contextlib.suppress(StoreBusyError), open_store(store, ErrorStreamProgress()):
             pass  # opening it puts back the files of a check that was killed
     saved = store.load_report(identifier)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 OURS, PYTHON, TORCH, LIBRARY, USER = range(5)
@@ -11,7 +12,7 @@ OURS, PYTHON, TORCH, LIBRARY, USER = range(5)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # The program may import another copy of samebits than the one that the probe runs from.
 _OUR_PACKAGES = ("samebits", "_samebits_probe")
-_WRAPPERS = ("intercept", "pins", "probe.sources", "probe.timing", "probe.tracer", "torch_private")
+_WRAPPERS = ("intercept", "pins", "probe.resume", "probe.sources", "probe.timing", "probe.tracer", "torch_private")
 
 
 class _FileKinds(dict[str, int]):
@@ -77,3 +78,10 @@ def users_call(*through: str) -> FrameType | None:
 def is_called_by(*modules: str, through: tuple[str, ...] = ()) -> bool:
     frame = caller(OURS, through)
     return frame is not None and frame.f_globals.get("__name__") in modules
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -88,6 +88,8 @@ class Scope:
         return (path + "/").startswith(self._caches)
 
     def is_undone(self, path: str) -> bool:
+        if self._plan.after and is_within(path, self._plan.out):  # the next resumption must find the same checkpoint
+            return True
         if is_virtual(path) or is_within(path, self._plan.store) or (path + "/").startswith(self._kept):
             return False
         tool_folder = _TOOL_FOLDERS.search(path)

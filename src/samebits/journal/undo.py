@@ -8,7 +8,9 @@ import os
 import shutil
 import stat
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from .log import DIRECTORY, Log, Original, has_real_parent, inode_of, signature_of, status_of
 from .scope import is_within
@@ -26,6 +28,11 @@ class Outcome:
     refused: dict[str, str] = field(default_factory=dict)
     discarded: list[str] = field(default_factory=list)  # written by the run, and too large to keep
 
+    def joined(self, other: Outcome) -> Outcome:
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        parts: list[Any] = [ours | theirs if isinstance(ours, dict) else ours + theirs for ours, theirs in pairs]
+        return Outcome(*parts)
+
 
 def undo(folder: str, *, rescue: str, base: str, room: float, keep_downloads: bool) -> Outcome:
     """Undo the journal in `folder`, and remove it.
@@ -42,6 +49,14 @@ def undo(folder: str, *, rescue: str, base: str, room: float, keep_downloads: bo
     os.rename(folder, finished)
     shutil.rmtree(finished, ignore_errors=True)
     return outcome
+
+
+def accept_as_left(folder: str, paths: Iterable[str]) -> None:
+    """These paths are again as this journal's run left them, though a copy put back has another inode."""
+    log = Log(folder)
+    with contextlib.suppress(OSError), log.locked():
+        for path in log.originals.keys() & paths:
+            log.append("left", path=path, signature=signature_of(status_of(path)))
 
 
 class _Undo:

@@ -1,15 +1,152 @@
-"""What the probe is to do about checkpoints."""
+"""The language of the resume guarantee: what the probe sees of checkpoints, and what it is told to put back."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any
+
+from .sources import Place
+
+KEPT_STATE = "state"  # a folder among the records of a run
+
+
+class Act(str, enum.Enum):
+    SAVE = "save"  # by torch.save, safetensors or DCP; without a path if it is into memory
+    WRITE = "write"  # any other file that is no log
+    MOVE = "move"
+    LOAD = "load"
+    READ = "read"
+    SNAPSHOT = "snapshot"  # a state_dict is taken; a save in the background holds the state of this moment
+    EPOCH = "epoch"  # the next backward pass is the first of a loader's new epoch
+    STEP = "step"
+
+
+@dataclass(frozen=True)
+class Happening:
+    act: Act
+    step: int  # how many steps, and how many backward passes, the process had made
+    passes: int
+    path: str = ""
+    source: str = ""  # of a move
+    lines: tuple[Place, ...] = ()  # the user's, innermost first
+    framework: str = ""
+    background: bool = False  # not on the thread that trains
+    optimizer: bool = False  # it holds an optimizer's state; a save, other things too
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The `count`-th time that a line ran, or that a loader began an epoch."""
+
+    name: str
+    line: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """The first call of a model from one place; or, without a `site`, the backward pass."""
+
+    site: str
+    lines: tuple[Passage, ...]  # what the user's frames that are still on the stack ran before
+    epoch: Passage | None = None  # of the loader that delivered last, if it began on the way
+    fetched: tuple[tuple[str, int], ...] = ()  # by each loader in its current epoch
+
+
+@dataclass(frozen=True)
+class Approach:
+    """The way from a checkpoint, saved or loaded, to the next backward pass."""
+
+    passes: int
+    arrivals: tuple[Arrival, ...]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the uninterrupted and the resumed run go the same way again, as one of them gets there."""
+
+    site: str
+    line: Passage | None = None
+    epoch: Passage | None = None
+    fetched: tuple[tuple[str, int], ...] = ()
+
+
+class Part(str, enum.Enum):
+    WEIGHTS = "weights"
+    BUFFERS = "buffers"
+    MODULE_ATTRIBUTE = "module attribute"
+    OPTIMIZER = "optimizer state"
+    SETTINGS = "settings"
+    SCHEDULER = "scheduler"
+    SCALER = "scaler"
+    GENERATOR = "generator"
+    GRADIENTS = "gradients"
+    SAMPLER = "sampler"
+    BUCKETS = "buckets"
+    ATTRIBUTE = "attribute"
+    VARIABLE = "variable"
+    BATCHES = "batches"  # what the loaders deliver
+    POSITION = "position"  # in data that comes from no loader
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """State that is not as it was in the uninterrupted run."""
+
+    remedy: str  # the name by which a plan puts it back
+    part: Part
+    holder: str  # in words
+    keys: tuple[str, ...] = ()
+    detail: str = ""
+    created: tuple[Place, ...] = ()
+    restored: tuple[Place, ...] = ()  # where the script did set this generator's state
+    is_fixed: bool = False  # training had not changed it, so it may only say where a run begins
+    is_tensor: bool = False  # or holds some
+    is_blank: bool = False  # None or zeros, as what a model hands on from step to step is at first
+
+
+@dataclass(frozen=True)
+class Note:
+    """One frame of a record."""
+
+    happening: Happening | None = None
+    approach: Approach | None = None
+    mismatches: tuple[Mismatch, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mending:
+    """Keep the state at a rendezvous, or compare with what was kept and put some of it back."""
+
+    passes: int  # before the rendezvous
+    rendezvous: tuple[tuple[int, Rendezvous], ...]  # by rank
+    kept_in: str | None = None  # the records of the run that kept the state; None for that run itself
+    put: tuple[str, ...] = ()  # remedies; the name of a part stands for all of that part
+    leave: tuple[str, ...] = ()
+    behind: int = 0  # steps to make and take back, for the remedy POSITION
+
+    @property
+    def keeps(self) -> bool:
+        return self.kept_in is None
 
 
 @dataclass(frozen=True)
 class ResumePlan:
     stops: bool = False  # the run is to be resumed, so it must not go on after its last step
+    background: bool = False  # it saves in the background
+    approaches: tuple[int, ...] | None = None  # after which passes to note the way; None for those of saves
+    mending: Mending | None = None
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> ResumePlan:
-        return cls(**fields)
+        mending = fields["mending"]
+        if mending is not None:
+            places = tuple((rank, _rendezvous(**place)) for rank, place in mending["rendezvous"])
+            mending = Mending(**{**mending, "rendezvous": places})
+        return cls(**{**fields, "mending": mending})
+
+
+def _rendezvous(site: str, line: Any, epoch: Any, fetched: Any) -> Rendezvous:
+    return Rendezvous(site, line and Passage(**line), epoch and Passage(**epoch), tuple(map(tuple, fetched)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import math
@@ -9,7 +10,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,6 +57,7 @@ class Setup:
     signs: bool = False
     notes_sharing: bool = False
     resume: ResumePlan | None = None
+    after: Run | None = None  # the stopped run that this one resumes
 
 
 @dataclass
@@ -131,13 +133,39 @@ class Launcher:
         finally:
             # A run that got nowhere may have left a download half done.
             got_going = run is not None and (bool(run.trainers) or run.status == 0)
-            self.outcomes.append(self.store.undo(got_going, room=self.store.limit - size_of(self.folder)))
+            if run is not None and plan.resume is not None and plan.resume.stops:
+                refused = self._hold(plan)
+            else:
+                self.outcomes.append(self.store.undo(got_going, self._room))
+                refused = self.outcomes[-1].refused
         self.guarded &= job.news.get("guarded", True)
         if "error" in job.news:
             if job.news["errno"] in (errno.ENOENT, errno.ENOEXEC, errno.EACCES):
                 raise UsageError(f"cannot run {plan.command[0]}: {job.news['error']}; check its first line (#!)")
             raise OSError(job.news["errno"], job.news["error"])
-        return dataclasses.replace(run, refused=tuple(self.outcomes[-1].refused.items()))
+        return dataclasses.replace(run, refused=tuple(refused.items()))
+
+    @contextlib.contextmanager
+    def stopped(self, steps: int, variation: Variation, setup: Setup) -> Iterator[Run]:
+        """A run that is stopped, and whose files stay in place meanwhile, for the runs that resume it."""
+        got_going = False
+        try:
+            run = self.launch(self.next_name("stopped run"), steps, variation, setup=setup)
+            got_going = bool(run.trainers)
+            yield run
+        finally:
+            if self.store.has_writes_to_undo and not self.store.journal.exists():
+                self.outcomes.append(self.store.release(got_going, self._room))
+
+    def _hold(self, plan: Plan) -> dict[str, str]:
+        log = Log(plan.journal)
+        with log.locked():
+            self.store.hold()
+        return log.refused
+
+    @property
+    def _room(self) -> float:
+        return self.store.limit - size_of(self.folder)
 
     def _prepare(
         self, name: str, steps: int, variation: Variation, window: Window | None, pins: tuple[str, ...], setup: Setup
@@ -146,11 +174,12 @@ class Launcher:
         folder, here = self.folder / name.replace(" ", "-"), setup.directory or str(self.store.working_directory)
         kept, caches = tuple(map(os.path.realpath, self.keep)), tuple(cache_folders(os.environ, here))
         plan = Plan((), here, str(self.store.path), str(folder), steps, variation, window, kept, caches, self._began)
+        plan = dataclasses.replace(plan, after=setup.after.plan.folder if setup.after else None)
         command = tuple(word.replace("{out}", plan.out) for word in setup.command or self.command)
         asked: dict[str, Any] = {"signs": setup.signs, "notes_sharing": setup.notes_sharing, "resume": setup.resume}
         plan = dataclasses.replace(plan, command=command, pins=pins, **asked)
         for path in (plan.records, plan.out, plan.trackers):
-            os.makedirs(path)
+            os.makedirs(path, exist_ok=path == plan.out)
         plan.save()
         return plan
 

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import fcntl
 import json
+import math
 import os
 import shutil
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..journal.undo import Outcome, undo
+from ..journal.undo import Outcome, accept_as_left, undo
 from ..model.errors import FormatError, StoreBusyError, UsageError
 from ..model.findings import REPORT_FORMAT, Report
 from ..model.plan import journal_folder
@@ -39,6 +40,7 @@ class Store:
         self.limit = limit
         self.lock_descriptors: list[int] = []
         self.journal = Path(journal_folder(str(self.path)))
+        self._held = self.path / "held-journal"  # of a stopped run, while the runs that resume it come and go
         self.originals = self.path / "originals"  # never pruned
         self._checks = self.path / "checks"
 
@@ -70,14 +72,32 @@ class Store:
                     raise StoreBusyError(f"another samebits check is already running in {folder}; wait for it to end")
             yield
 
+    @property
+    def has_writes_to_undo(self) -> bool:
+        return self.journal.exists() or self._held.exists()
+
     def undo(self, keep_downloads: bool, room: float) -> Outcome:
         rescue = self.originals / time.strftime("%Y%m%d-%H%M%S")
         base = str(self.working_directory)
-        return undo(str(self.journal), rescue=str(rescue), base=base, room=room, keep_downloads=keep_downloads)
+        outcome = undo(str(self.journal), rescue=str(rescue), base=base, room=room, keep_downloads=keep_downloads)
+        if self._held.exists():
+            accept_as_left(str(self._held), outcome.restored)
+        return outcome
+
+    def hold(self) -> None:
+        """Leave the last run's writes in place, until `release`."""
+        self.journal.rename(self._held)
+
+    def release(self, keep_downloads: bool, room: float) -> Outcome:
+        self._held.rename(self.journal)
+        return self.undo(keep_downloads, room)
 
     def recover(self) -> Outcome | None:
         """Finish the work of a check that was killed."""
-        return self.undo(keep_downloads=False, room=float("inf")) if self.journal.exists() else None
+        outcome = self.undo(keep_downloads=False, room=math.inf) if self.journal.exists() else None
+        if self._held.exists():
+            outcome = self.release(keep_downloads=False, room=math.inf).joined(outcome or Outcome())
+        return outcome
 
     def install_probe(self) -> str:
         """Copy the probe to where other nodes and containers can reach it, and return its boot folder."""

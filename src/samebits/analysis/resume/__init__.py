@@ -1,0 +1,1 @@
+"""Pure functions for the resume guarantee: which checkpoints to try, how a resumed run joins, what it lost."""

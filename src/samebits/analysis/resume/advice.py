@@ -1,0 +1,116 @@
+"""What to do about each kind of lost state, and about a job that did not resume, in each framework's terms."""
+
+from __future__ import annotations
+
+from ...model.resume import Mismatch, Part
+from .checkpoints import Checkpoint
+
+_STATE_DICT = "Save its state_dict() in the checkpoint, and call load_state_dict() on the very object that trains on."
+_LOADER = (
+    "Use torchdata's StatefulDataLoader and save its state_dict(). Or seed each epoch's order from the epoch's number, "
+    "save the number of batches done, and skip those before you restore the generators."
+)
+_OWN = "Save it in the checkpoint, and set it again on resuming."
+_PLAIN = {
+    Part.WEIGHTS: "Save the weights in the dtype that they are trained in, and load all of them, with strict=True.",
+    Part.BUFFERS: "Register it as a persistent buffer, so that it is in state_dict(), and load that with strict=True.",
+    Part.MODULE_ATTRIBUTE: (
+        "It is not in state_dict(). Set it again on resuming, or make it a buffer, or use get_extra_state()."
+    ),
+    Part.OPTIMIZER: f"{_STATE_DICT} An optimizer that is built again after the load starts empty.",
+    Part.SETTINGS: "Build the optimizer and its scheduler first, and load both state_dict()s only after that.",
+    Part.SCHEDULER: f"{_STATE_DICT} Build the scheduler before you load the optimizer.",
+    Part.SCALER: _STATE_DICT,
+    Part.GRADIENTS: "Save only right after an optimizer's step; or save each weight's .grad, and set it again.",
+    Part.SAMPLER: "Save it, or derive it from the saved epoch, as in sampler.set_epoch(epoch).",
+    Part.BUCKETS: (
+        "A new DDP wrapper sorts its buckets only after its first backward pass, and on more than two ranks that "
+        "changes the rounding. On resuming, make one forward and backward pass and zero the gradients, then load."
+    ),
+    Part.ATTRIBUTE: _OWN,
+    Part.VARIABLE: _OWN,
+    Part.BATCHES: _LOADER,
+    Part.POSITION: "Save the position of the next batch, not of the last one done, and begin there.",
+}
+_GENERATORS = {
+    "torch's": "torch.get_rng_state(), and call torch.set_rng_state()",
+    "CUDA's": "torch.cuda.get_rng_state(), and call torch.cuda.set_rng_state()",
+    "NumPy's": "numpy.random.get_state(), and call numpy.random.set_state()",
+    "Python's": "random.getstate(), and call random.setstate()",
+}
+_PRIVATE_GENERATOR = "its state (get_state(), getstate() or bit_generator.state), and set it"
+# By framework and cause. The key "" is for the user's own objects.
+_IN_FRAMEWORK = {
+    "lightning": {
+        "state-rng": (
+            "Lightning saves no generator. Save their states in on_save_checkpoint(), keep them in "
+            "on_load_checkpoint(), and set them before the next batch is fetched. Simpler: reseed from the epoch's "
+            "and the step's number, and give the DataLoader a generator that is seeded from the epoch's."
+        ),
+        "state-data": (
+            "Lightning does not restore the position of a plain DataLoader. Use torchdata's StatefulDataLoader, whose "
+            "state it saves, or save only at the end of an epoch."
+        ),
+        "": "Save it in on_save_checkpoint(), and set it in on_load_checkpoint(); in a callback, use state_dict().",
+    },
+    "transformers": {
+        "state-rng": (
+            "The Trainer saves the global generators after it has fetched a batch ahead, and saves no private ones. "
+            "Let the collator and the dataset seed a generator from each example and the epoch, or set "
+            'save_strategy="epoch".'
+        ),
+        "state-data": (
+            "The Trainer fetches a batch ahead, and on resuming makes that batch again with other random numbers. "
+            "Let the collator and the dataset seed a generator from each example and the epoch, or set "
+            'save_strategy="epoch". Leave ignore_data_skip off.'
+        ),
+        "state-optimizer": "Leave save_only_model off, and resume with trainer.train(resume_from_checkpoint=...).",
+        "state-scheduler": "Leave save_only_model off, and resume with trainer.train(resume_from_checkpoint=...).",
+        "": "Keep it in a callback that is an ExportableState, and set restore_callback_states_from_checkpoint=True.",
+    },
+    "accelerate": {
+        "state-rng": (
+            "load_state() sets only the global generators, and fetching or skipping batches draws from them again. "
+            "Give the DataLoader a generator of its own, and pass other generators to register_for_checkpointing()."
+        ),
+        "state-data": (
+            "Skip the batches done with accelerator.skip_first_batches(), after loader.set_epoch(epoch). For a shuffled "
+            "loader, pass DataLoaderConfiguration(use_seedable_sampler=True), or use_stateful_dataloader=True."
+        ),
+        "state-scheduler": "Pass the scheduler to accelerator.prepare() or to register_for_checkpointing().",
+        "": "Keep it in an object with state_dict() and load_state_dict(), and pass that to register_for_checkpointing().",
+    },
+}
+_HOW_TO_RESUME = {
+    "lightning": "Have it pass that path to trainer.fit(ckpt_path=...).",
+    "transformers": "Have it pass that path to trainer.train(resume_from_checkpoint=...).",
+    "accelerate": "Have it pass that path to accelerator.load_state().",
+}
+SAVE_SOONER = (
+    "Raise --steps beyond the first checkpoint, or pass the job's own option to save every few steps: save_steps for "
+    "the Transformers trainer, ModelCheckpoint(every_n_train_steps=...) for Lightning."
+)
+
+
+def advice_for(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
+    is_own = mismatch.part in (Part.ATTRIBUTE, Part.VARIABLE, Part.MODULE_ATTRIBUTE)
+    if advice := _IN_FRAMEWORK.get(checkpoint.framework, {}).get("" if is_own else cause):
+        return advice
+    if mismatch.part is not Part.GENERATOR:
+        return _PLAIN[mismatch.part]
+    if mismatch.restored:
+        return (
+            "Save each rank's own state, at the point of the loop where the resumed run sets it. Set it last: building "
+            "a model, beginning a DataLoader's epoch and skipping batches all draw from it."
+        )
+    calls = _GENERATORS.get(mismatch.holder.partition(" ")[0], _PRIVATE_GENERATOR)
+    return f"On each rank, save {calls} as the last thing before training goes on."
+
+
+def how_to_resume(checkpoint: Checkpoint, was_told: bool) -> str:
+    placeholders = "{checkpoint} stands for the checkpoint, and {checkpoint_dir} for the folder that holds it."
+    if was_told:
+        first = "Check that the arguments of --resume-with make the job resume."
+    else:
+        first = "Pass the job's arguments for resuming, as in --resume-with '--resume {checkpoint}'."
+    return " ".join(filter(None, (first, _HOW_TO_RESUME.get(checkpoint.framework), placeholders)))

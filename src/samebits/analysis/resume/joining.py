@@ -1,0 +1,139 @@
+"""Finds where a resumed run joins the uninterrupted one, and compares them from there."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...model.records import Kind, Record, Slot, Step
+from ...model.resume import Act, Approach, Arrival, Happening, Passage, Rendezvous
+from ..compare import Difference, Pair, first_difference, pair_trainers
+from .checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class Comparison:
+    found: tuple[Difference, ...]  # earliest first, numbered as in the uninterrupted run
+    last_step: int  # that was compared
+    overrun: int = 0  # how many more steps the resumed run made; negative for fewer
+
+    @property
+    def agrees(self) -> bool:
+        return not self.found and not self.overrun
+
+    @property
+    def step(self) -> int:
+        """The first that differs."""
+        return self.found[0].step if self.found else self.last_step + 1
+
+    def differs_in(self, kind: Kind) -> bool:
+        """Whether evidence of this kind differs where the bits first do."""
+        first = (difference for difference in self.found if difference.step == self.step)
+        return any(slot.kind is kind for difference in first for slot in difference.evidence)
+
+
+def shifted(record: Record, offset: int, skipped: int = 0) -> Record:
+    """As if its steps, but for the first `skipped`, had followed the step `offset`."""
+    steps = [dataclasses.replace(s, number=s.number - skipped + offset) for s in record.steps if s.number > skipped]
+    return dataclasses.replace(record, steps=steps)
+
+
+def compare_from(
+    through: Sequence[Record], resumed: Sequence[Record], offset: int, steps: int, skipped: int = 0
+) -> Comparison:
+    """`steps` is where either run would have been stopped."""
+    pairs = pair_trainers(through, [shifted(record, offset, skipped) for record in resumed])
+    found = []
+    for pair in pairs:
+        candidates = filter(None, (first_difference(pair, pair[0].rank), _lost_companion(pair)))
+        found += sorted(candidates, key=lambda difference: difference.step)[:1]
+    last = min((min(ours.last_step, theirs.last_step) for ours, theirs in pairs), default=offset)
+    overruns = (min(theirs.last_step, steps) - min(ours.last_step, steps) for ours, theirs in pairs)
+    found.sort(key=lambda difference: (difference.step, difference.rank))
+    return Comparison(tuple(found), last, max(overruns, key=abs, default=0))
+
+
+def _lost_companion(pair: Pair) -> Difference | None:
+    """A module that is computed alongside training, such as an average of the weights, and that came back otherwise."""
+    values: dict[Slot, set[int]] = defaultdict(set)
+    for step in pair[0].steps:
+        for slot, value in step.by_slot().items():
+            values[slot].add(value)
+    trained = {value for slot, seen in values.items() if slot.kind in (Kind.WEIGHT, Kind.BUFFER) for value in seen}
+    computed = [slot for slot, seen in values.items() if slot.kind is Kind.COMPANION and len(seen - trained) > 1]
+    ours = {step.number: step for step in pair[0].steps}
+    for step in (step for step in pair[1].steps if step.number in ours):
+        expected, present = ours[step.number].by_slot(), set(step.fingerprints)
+        names = {_without_serial(slot) for slot in step.slots if slot.kind is Kind.COMPANION}
+        lost = (slot for slot in computed if slot in expected and _without_serial(slot) in names)
+        if slots := tuple(slot for slot in lost if expected[slot] not in present and expected[slot] not in trained):
+            return Difference(pair, pair[0].rank, (ours[step.number], step), slots, ())
+    return None
+
+
+def _without_serial(slot: Slot) -> tuple[str, str]:
+    """A resumed run may build more modules of a class, or fewer."""
+    label, _, name = slot.name.partition(".")
+    return label.partition("@")[0], name
+
+
+def joins_at(through: Record, resumed: Record, saved: Sequence[Checkpoint], loaded: Iterable[Happening]) -> int | None:
+    """After which step the resumed run goes on: 0 if it started from scratch, None if that is not known.
+
+    `saved` are the stopped run's checkpoints. Weights can repeat during a warm-up, so they are the last resort.
+    """
+    paths = [happening.path for happening in loaded if happening.act in (Act.LOAD, Act.READ) and happening.path]
+    read = [c for c in saved if any(_overlap(file.path, path) for file in c.files for path in paths)]
+    by_file = max(read, key=lambda checkpoint: (checkpoint.grade, checkpoint.step), default=None)
+    latest = max(checkpoint.step for checkpoint in saved)
+    offsets = [*([by_file.step] if by_file else []), 0, *range(latest + 1, 0, -1)]
+    first = dataclasses.replace(resumed, steps=[step for step in resumed.steps if step.number == 1])
+    for offset in (offset for offset in offsets if offset < through.last_step):
+        if first_difference((through, shifted(first, offset))) is None:
+            return offset
+    if by_file is not None and by_file.grade == max(checkpoint.grade for checkpoint in saved):
+        return by_file.step
+    weights = _weights(resumed.steps[0])
+    steps = {0, *(checkpoint.step for checkpoint in saved)}
+    alike = (step.number for step in through.steps if step.number in steps and _weights(step) == weights)
+    return max(alike, default=by_file.step if by_file else None)
+
+
+def _overlap(first: str, second: str) -> bool:
+    return os.path.commonpath([first, second]) in (first, second)
+
+
+def _weights(step: Step) -> list[int]:
+    return sorted(value for slot, value in step.by_slot().items() if slot.kind is Kind.WEIGHT)
+
+
+def step_with_first_batch(through: Record, resumed: Record, offset: int) -> int | None:
+    """The step nearest to the checkpoint at which the uninterrupted run had the batch that the resumed began with."""
+    first = next((_batch(step) for step in resumed.steps if step.number == 1), None)
+    steps = (step.number for step in through.steps if step.number and _batch(step) == first)
+    return min(steps, key=lambda number: (abs(number - offset - 1), number), default=None)
+
+
+def _batch(step: Step) -> list[int]:
+    return [value for slot, value in step.by_slot().items() if slot.kind is Kind.BATCH]
+
+
+def rendezvous_of(ours: Approach, theirs: Approach) -> tuple[Rendezvous, Rendezvous]:
+    """The first call of a model that both make, and the first line from which both go the same way to it."""
+    by_site = {arrival.site: arrival for arrival in ours.arrivals}
+    other = next(arrival for arrival in theirs.arrivals if arrival.site in by_site)
+    own = by_site[other.site]
+    lines: tuple[Passage | None, Passage | None] = None, None
+    for pair in zip(reversed(own.lines), reversed(other.lines), strict=False):
+        if (pair[0].name, pair[0].line) != (pair[1].name, pair[1].line):
+            break
+        lines = pair
+    has_epoch = own.epoch is not None and other.epoch is not None and own.epoch.name == other.epoch.name
+
+    def as_reached(arrival: Arrival, line: Passage | None) -> Rendezvous:
+        return Rendezvous(arrival.site, line, arrival.epoch if has_epoch else None, arrival.fetched)
+
+    return as_reached(own, lines[0]), as_reached(other, lines[1])

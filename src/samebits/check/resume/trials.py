@@ -1,0 +1,165 @@
+"""Stops the job after a checkpoint, and resumes it in the user's own way."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ...analysis.compare import differences
+from ...analysis.gaps import gap_in
+from ...analysis.resume import advice, joining
+from ...analysis.resume.checkpoints import (
+    Checkpoint,
+    background_files,
+    checkpoints_in,
+    path_to_resume_from,
+    saves_in_background,
+)
+from ...analysis.resume.losses import Resumption, saving_and_loading
+from ...journal.log import Signature, signature_of, status_of
+from ...model.errors import StoppedError
+from ...model.findings import Finding
+from ...model.resume import Act, Happening, Mending, ResumePlan
+from ...model.runs import Ending, Run
+from ...runs.checkpointing import read_happenings
+from ...runs.launch import Launcher, Setup
+from ..request import Request
+
+
+class Unrepeatable(Exception):
+    """A run from the start differs from the first, so nothing can be said about resuming."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One checkpoint's stop and resume. Without a `comparison`, the `gap` says why."""
+
+    wanted: Checkpoint
+    stopped: Run
+    resumed: Run | None = None
+    resumption: Resumption | None = None
+    comparison: joining.Comparison | None = None
+    gap: Finding | None = None
+    from_scratch: bool = False
+
+
+def happenings_in(run: Run) -> tuple[list[Happening], list[Happening]]:
+    """Those of the first trainer, and those of all other processes."""
+    others = (record for record in run.records if record is not run.lead)
+    return read_happenings(run.lead), [happening for record in others for happening in read_happenings(record)]
+
+
+def checkpoints_of(run: Run) -> list[Checkpoint]:
+    steps_lag = run.lead.trainer is not None and run.lead.trainer.steps_from == "backward"
+    return checkpoints_in(*happenings_in(run), steps_lag)
+
+
+def with_checkpoint(words: Sequence[str], path: str) -> list[str]:
+    """A run from the start has no checkpoint, and gets empty text."""
+    return [word.replace("{checkpoint}", path).replace("{checkpoint_dir}", os.path.dirname(path)) for word in words]
+
+
+class Trials:
+    def __init__(self, launcher: Launcher, request: Request, through: Run) -> None:
+        self.launcher, self.through, self.steps = launcher, through, request.steps
+        self._request = request
+        self._files: dict[str, Signature] = {}  # of the stopped run
+        self.checkpoints = checkpoints_of(through)
+        lead, others = happenings_in(through)
+        self._in_background = saves_in_background([*lead, *others])
+
+    def run_through(self, mending: Mending) -> Run:
+        self.launcher.require_budget()
+        setup = dataclasses.replace(self.launcher.setup, resume=ResumePlan(mending=mending))
+        name, variation = self.launcher.next_name("second run"), self.launcher.variation(1)
+        return self._same_as_the_first(self.launcher.launch(name, self.steps, variation, setup=setup))
+
+    @contextlib.contextmanager
+    def stopped_after(self, checkpoint: Checkpoint, mending: Mending | None = None) -> Iterator[Run]:
+        """A finished call is not a finished checkpoint, so the stop comes at the end of the next step."""
+        self.launcher.require_budget(2)
+        passes = tuple(other.passes for other in self.checkpoints if other.step <= checkpoint.step + 1)
+        plan = ResumePlan(True, self._in_background, passes, mending)
+        setup = dataclasses.replace(self.launcher.setup, resume=plan)
+        with self.launcher.stopped(checkpoint.step + 1, self.launcher.variation(1), setup) as run:
+            self._same_as_the_first(run)
+            self._files = _files_of(run) if run.trainers else {}
+            yield run
+
+    def _same_as_the_first(self, run: Run) -> Run:
+        if differences(self.through.trainers, run.trainers):
+            raise Unrepeatable(run)
+        return run
+
+    def resume(self, stopped: Run, name: str, steps: int, mending: Mending | None = None) -> Run:
+        self.launcher.require_budget()
+        if changed := [path for path, signature in _files_of(stopped).items() if signature != self._files.get(path)]:
+            raise StoppedError(f"what a resumed run wrote to {changed[0]} was not undone")
+        words = with_checkpoint([*self._request.command, *self._request.resume_with], _path_of_latest(stopped))
+        setup = Setup(words, resume=ResumePlan(approaches=(0,), mending=mending), after=stopped)
+        return self.launcher.launch(self.launcher.next_name(name), steps, self.launcher.variation(2), setup=setup)
+
+    def attempt(self, wanted: Checkpoint) -> Trial:
+        with self.stopped_after(wanted) as stopped:
+            if gap := gap_in(stopped):
+                return Trial(wanted, stopped, gap=gap)
+            resumed = self.resume(stopped, "resumed run", self.steps - wanted.step)
+        return self._judge(wanted, stopped, resumed)
+
+    def _judge(self, wanted: Checkpoint, stopped: Run, resumed: Run) -> Trial:
+        trial = Trial(wanted, stopped, resumed)
+        how = advice.how_to_resume(
+            wanted, was_told=self._request.command != self.launcher.setup.command or bool(self._request.resume_with)
+        )
+        seen = [happening for record in resumed.records for happening in read_happenings(record)]
+        loads = sorted(_loads(seen), key=lambda load: (load.act is Act.READ, not load.path, load.time))
+        base, loaded_at = resumed.plan.working_directory, loads[0].lines if loads else ()
+        places = tuple(saving_and_loading(Resumption(wanted, loaded_at, None, base)))[:2]
+        if gap := gap_in(resumed):
+            is_the_jobs = resumed.ending is Ending.EXITED and gap.cause in ("crash", "unknown")
+            return dataclasses.replace(trial, gap=dataclasses.replace(gap, advice=how) if is_the_jobs else gap)
+        if len(resumed.trainers) != len(self.through.trainers):
+            summary = f"{len(resumed.trainers)} processes trained after the resume, not {len(self.through.trainers)}."
+            return dataclasses.replace(trial, gap=Finding("unknown", summary))
+        saved = [c for c in self.checkpoints if c.step <= wanted.step + 1]
+        files = {checkpoint.passes: checkpoint.files for checkpoint in checkpoints_of(stopped)}
+        saved = [dataclasses.replace(c, files=files[c.passes]) for c in saved if c.passes in files] or [wanted]
+        offset = joining.joins_at(self.through.lead, resumed.lead, saved, loads)
+        if not offset:
+            what = "started from scratch" if offset == 0 else "read no checkpoint that was seen being saved"
+            summary = f"The job saved {wanted.description}, but when started again it {what}."
+            gap = Finding("unknown", summary, locations=places, advice=how)
+            return dataclasses.replace(trial, gap=gap, from_scratch=True)
+        checkpoint = next((c for c in reversed(saved) if c.step == offset), None)
+        first_batch = joining.step_with_first_batch(self.through.lead, resumed.lead, offset)
+        resumption = Resumption(checkpoint or dataclasses.replace(wanted, step=offset), loaded_at, first_batch, base)
+        return dataclasses.replace(trial, resumption=resumption, comparison=self.compare(resumed, offset))
+
+    def compare(self, resumed: Run, offset: int, skipped: int = 0) -> joining.Comparison:
+        limit = min(self.steps, offset + resumed.plan.steps - skipped)
+        return joining.compare_from(self.through.trainers, resumed.trainers, offset, limit, skipped)
+
+
+def _loads(seen: Sequence[Happening]) -> Iterator[Happening]:
+    """Of what the stopped run has written, which leaves out pretrained weights and data."""
+    return (happening for happening in seen if happening.act in (Act.LOAD, Act.READ) and not happening.passes)
+
+
+def _files_of(stopped: Run) -> dict[str, Signature]:
+    """The size and time of each, but not its inode, which putting it back may change."""
+    paths = (file.path for checkpoint in checkpoints_of(stopped) for file in checkpoint.files)
+    return {path: signature_of(status_of(path))[1:] for path in paths}
+
+
+def _path_of_latest(stopped: Run) -> str:
+    found = [c for c in checkpoints_of(stopped) if c.step < stopped.plan.steps]
+    latest = max(found, key=lambda checkpoint: (checkpoint.grade, checkpoint.passes), default=None)
+    lead, others = happenings_in(stopped)
+    files = latest.files if latest and latest.files else background_files([*lead, *others])
+    return path_to_resume_from([file for file in files if os.path.exists(file.path)])

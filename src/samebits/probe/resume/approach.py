@@ -1,0 +1,116 @@
+"""Follows the user's lines from a checkpoint to the next backward pass.
+
+Where the uninterrupted and the resumed run take the same lines again, their states can be compared.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ...intercept.callers import TORCH, USER, kinds, stack
+from ...model.resume import Approach, Arrival, Note, Passage
+from .loaders import Loaders
+from .log import Log
+
+_KEPT_LINES = 200
+_MAX_LINES = 2_000_000  # beyond that, following them would slow the job too much
+_MAX_ARRIVALS = 64
+
+
+class Follower:
+    def __init__(self, log: Log, loaders: Loaders) -> None:
+        self._log, self._loaders = log, loaders
+        self.is_following = False
+        self.on_line: Callable[[Passage, FrameType], None] = lambda *_: None
+        self.on_model: Callable[[str, FrameType], None] = lambda *_: None
+        self._counts: Counter[tuple[str, int]] = Counter()
+        self._lines: deque[tuple[int, Passage]] = deque(maxlen=_KEPT_LINES)  # each with its frame's id
+        self._arrivals: dict[str, Arrival] = {}
+        self._lines_left = 0
+        self._tracer_before: Any = None
+
+    def begin(self) -> None:
+        if self.is_following:
+            return
+        self.is_following, self._lines_left, self._arrivals = True, _MAX_LINES, {}
+        self._counts.clear()
+        self._lines.clear()
+        self._loaders.begin_approach()
+        for frame in stack(sys._getframe()):
+            if kinds[frame.f_code.co_filename] == USER:
+                frame.f_trace = self._in_frame
+        self._tracer_before = sys.gettrace()
+        sys.settrace(self._on_call)
+
+    def end(self) -> None:
+        if self.is_following:
+            self.abandon()
+            self._arrive("")
+            self._log.write(Note(approach=Approach(self._log.passes, tuple(self._arrivals.values()))))
+
+    def abandon(self) -> None:
+        if self.is_following:
+            self.is_following = False
+            sys.settrace(self._tracer_before)
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_code is not torch_private.MODULE_CALL_CODE:
+            return self._in_frame if kinds[frame.f_code.co_filename] == USER and self._lines_left else None
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling() and not self._log.is_muted:
+            with self._log.guarded():
+                self._on_module(frame)
+        return None
+
+    def _on_module(self, frame: FrameType) -> None:
+        callers = list(stack(frame.f_back))
+        if any(caller.f_code is frame.f_code for caller in callers):
+            return
+        if next(frame.f_locals["self"].parameters(), None) is None:  # a transform, or a loss
+            return
+        # Within a framework, the user's nearest line is a call such as fit(), which a resumed run may make elsewhere.
+        nearest = next(caller for caller in callers if kinds[caller.f_code.co_filename] > TORCH)
+        site = f"{type(frame.f_locals['self']).__name__} {_file(nearest)}:{nearest.f_lineno}"
+        if len(self._arrivals) < _MAX_ARRIVALS:
+            self._arrive(site)
+        self.on_model(site, frame)
+
+    def _in_frame(self, frame: FrameType, event: str, _: object) -> Any:
+        if not self.is_following or not self._lines_left:
+            frame.f_trace = None
+            return None
+        if event == "return":
+            while self._lines and self._lines[-1][0] == id(frame):
+                self._lines.pop()
+        elif event == "line" and not self._log.is_muted:
+            self._lines_left -= 1
+            place = _file(frame), frame.f_lineno or 0
+            self._counts[place] += 1
+            self._lines.append((id(frame), Passage(*place, self._counts[place])))
+            self.on_line(self._lines[-1][1], frame)
+        return self._in_frame
+
+    def _arrive(self, site: str) -> None:
+        if site not in self._arrivals:
+            lines = tuple(passage for _, passage in self._lines) if self._lines_left else ()
+            epochs = self._loaders.current.values()
+            began = max(
+                (e for e in epochs if e.began and e.fetched), key=lambda e: e is self._loaders.last, default=None
+            )
+            fetched = tuple((epoch.loader, epoch.fetched) for epoch in epochs if epoch.fetched)
+            self._arrivals[site] = Arrival(site, lines, began.began if began else None, fetched)
+
+
+torch_private.never_compile(Follower._on_call)
+torch_private.never_compile(Follower._in_frame)
+
+
+def _file(frame: FrameType) -> str:
+    return os.path.basename(frame.f_code.co_filename)

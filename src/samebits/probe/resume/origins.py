@@ -1,0 +1,86 @@
+"""Knows the user's lines that made an object, seeded a generator or first set a name."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import random
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...intercept.callers import USER, kinds
+from ...intercept.imports import when_imported
+from ...intercept.patching import wrap_function, wrap_method
+from ...model.sources import Place
+from .holders import GlobalGenerator
+from .log import Log, user_lines
+
+
+class Origins:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._built: dict[int, tuple[weakref.ref[Any], tuple[Place, ...]]] = {}
+        self._seeded: dict[str, tuple[Place, ...]] = {}
+        self.restored: dict[str, tuple[Place, ...]] = {}  # by global generator
+
+    def install(self) -> None:
+        schedulers = torch.optim.lr_scheduler
+        for kind in (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, torch.utils.data.DataLoader):
+            wrap_method(kind, "__init__", self._build)
+        for scheduler in (schedulers.LRScheduler, schedulers.ReduceLROnPlateau, schedulers.SequentialLR):
+            wrap_method(scheduler, "__init__", self._build)
+        self._watch("torch", torch, "manual_seed", "set_rng_state")
+        self._watch("torch", torch.random, "manual_seed", "set_rng_state")
+        self._watch("python", random, "seed", "setstate")
+        when_imported("numpy.random", lambda module: self._watch("numpy", module, "seed", "set_state"))
+
+    def _build(self, original: Callable[..., None], built: object, /, *args: Any, **kwargs: Any) -> None:
+        original(built, *args, **kwargs)
+        self._built[id(built)] = weakref.ref(built), user_lines(building=built)
+
+    def _watch(self, generator: str, module: types.ModuleType, seed: str, restore: str) -> None:
+        def call(
+            places: dict[str, tuple[Place, ...]], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+        ) -> Any:
+            if not self._log.is_muted:
+                places[generator] = user_lines()
+            return original(*args, **kwargs)
+
+        wrap_function(module, seed, functools.partial(call, self._seeded))
+        wrap_function(module, restore, functools.partial(call, self.restored))
+
+    def of_object(self, holder: object, parent: object, name: object) -> tuple[Place, ...]:
+        """`parent` has it under `name`."""
+        if isinstance(holder, GlobalGenerator):
+            return self._seeded.get(holder.name, ())
+        reference, lines = self._built.get(id(holder), (lambda: None, ()))
+        return lines if reference() is holder and lines else line_of_name(parent, name)
+
+
+def line_of_name(owner: object, name: object) -> tuple[Place, ...]:
+    """The first line that assigns to the variable or attribute, or registers it by its name."""
+    for code in _codes(owner):
+        if kinds[code.co_filename] == USER:
+            starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+            for instruction in dis.get_instructions(code):
+                line = starts.get(instruction.offset) or line
+                names = instruction.argval if "FAST" in instruction.opname else ()  # 3.13 joins two into one
+                is_about = instruction.argval == name or (isinstance(names, tuple) and names[0:1] == (name,))
+                registers = instruction.opname == "LOAD_CONST" and isinstance(owner, torch.nn.Module)
+                if is_about and (instruction.opname.startswith("STORE") or registers):
+                    return ((code.co_filename, line),)
+    return ()
+
+
+def _codes(owner: object) -> Iterator[types.CodeType]:
+    if isinstance(owner, types.FrameType):
+        yield owner.f_code
+    for kind in type(owner).__mro__:
+        for _, method in sorted(vars(kind).items(), key=lambda item: item[0] != "__init__"):
+            if isinstance(method, types.FunctionType):
+                yield inspect.unwrap(method).__code__

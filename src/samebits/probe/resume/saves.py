@@ -1,0 +1,123 @@
+"""Notes the saves and loads of torch, safetensors and DCP, and the other files that may be part of a checkpoint."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ...intercept.imports import when_imported
+from ...intercept.patching import Around, wrap_function, wrap_method
+from ...journal.scope import Scope
+from ...model.resume import Act
+from .log import Log
+
+_NO_STATE = re.compile(
+    r"\.(txt|log|out|err|csv|tsv|jsonl|md|html|ya?ml|png|jpe?g|svg|pdf|gif|wav|mp4|lock|py|so|wandb)$|tfevents|__pycache__"
+)
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class Saves:
+    def __init__(self, log: Log, on_checkpoint: Callable[[Act], None]) -> None:
+        self._log, self._on_checkpoint = log, on_checkpoint
+        self._plan = log.detector.plan
+        self._scope = Scope(self._plan)
+        self._snapshots: set[tuple[int, int, bool]] = set()
+
+    def install(self) -> None:
+        wrap_function(torch, "save", self._noting(Act.SAVE, 1, "f"))
+        wrap_function(torch, "load", self._noting(Act.LOAD, 0, "f"))
+        when_imported("safetensors.torch", self._wrap_safetensors)
+        when_imported("torch.distributed.checkpoint", self._wrap_dcp)
+        wrap_method(torch.nn.Module, "state_dict", self._snapshot)
+        wrap_method(torch.optim.Optimizer, "state_dict", self._snapshot)
+        sys.addaudithook(self._on_event)
+
+    def _wrap_safetensors(self, module: Any) -> None:
+        wrap_function(module, "save_file", self._noting(Act.SAVE, 1, "filename"))
+        wrap_function(module, "load_file", self._noting(Act.LOAD, 0, "filename"))
+
+    def _wrap_dcp(self, module: Any) -> None:
+        for name, act in (("save", Act.SAVE), ("async_save", Act.SNAPSHOT), ("load", Act.LOAD)):
+            wrap_function(module, name, self._noting(act, sys.maxsize, "checkpoint_id"))
+
+    def _noting(self, act: Act, position: int, keyword: str) -> Around:
+        def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._log.is_muted:
+                return original(*args, **kwargs)
+            target = args[position] if len(args) > position else kwargs.get(keyword)
+            target = target or kwargs.get("storage_writer") or kwargs.get("storage_reader")
+            path = _path_of(target)
+            if not path and _is_pickling(sys._getframe()):  # a tensor that is sent to another process
+                return original(*args, **kwargs)
+            self._note(act, path, optimizer=act is not Act.LOAD and bool(args) and _holds_optimizer(args[0]))
+            with self._log.muted():
+                return original(*args, **kwargs)
+
+        return around
+
+    def _snapshot(self, original: Callable[..., Any], holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        key = self._log.detector.steps_done, self._log.passes, isinstance(holder, torch.optim.Optimizer)
+        if self._log.passes and self._log.is_training_thread and not self._log.is_muted and key not in self._snapshots:
+            self._snapshots.add(key)
+            self._note(Act.SNAPSHOT, optimizer=key[2])
+        return original(holder, *args, **kwargs)
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.rename") or self._log.is_muted or not (path := _path_of(arguments[0])):
+            return
+        if event == "os.rename":
+            if self._may_hold_state(destination := _path_of(arguments[1])):
+                self._note(Act.MOVE, destination, source=path)
+        elif arguments[2] & _WRITING:
+            if not arguments[2] & os.O_APPEND and self._may_hold_state(path):
+                self._note(Act.WRITE, path)
+        elif (
+            self._plan.after
+            and not self._log.passes
+            and self._may_hold_state(path)
+            and _is_newer(path, self._plan.began)
+        ):
+            self._note(Act.READ, path)
+
+    def _may_hold_state(self, path: str) -> bool:
+        if _NO_STATE.search(path) or path.startswith(("/dev/shm/", "/proc/", "/dev/null")):
+            return False
+        return path.startswith(self._plan.out) or not (
+            path.startswith(self._plan.store) or self._scope.is_in_cache(path)
+        )
+
+    def _note(self, act: Act, path: str = "", **fields: Any) -> None:
+        self._log.happened(act, path, **fields)
+        if self._log.is_training_thread:
+            self._on_checkpoint(act)
+
+
+def _path_of(target: object) -> str:
+    """Of a path, an open file, or DCP's reader or writer."""
+    if not isinstance(target, str | bytes | os.PathLike):
+        target = getattr(target, "name", None) or getattr(target, "path", None)
+    return os.path.abspath(os.fsdecode(target)) if isinstance(target, str | bytes | os.PathLike) else ""
+
+
+def _is_pickling(frame: Any) -> bool:
+    return bool(frame.f_back.f_back.f_globals.get("__name__") == "torch.storage")
+
+
+def _is_newer(path: str, moment: float) -> bool:
+    try:
+        return os.path.isfile(path) and os.stat(path).st_mtime >= moment
+    except OSError:
+        return False
+
+
+def _holds_optimizer(value: object, depth: int = 0) -> bool:
+    if isinstance(value, torch.optim.Optimizer) or (depth and isinstance(value, Mapping) and "param_groups" in value):
+        return True
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return depth < 3 and any(_holds_optimizer(item, depth + 1) for item in items)
