@@ -1,0 +1,1 @@
+"""What the probe watches for the replicas guarantee. `probe/sharing.py` puts it together."""

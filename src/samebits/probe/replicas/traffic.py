@@ -1,0 +1,69 @@
+"""Notes the collectives that the program calls itself: what it all-reduces, and whether it passes activations."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ...fingerprints.tensors import is_plain
+from ...model.sharing import Exchange, Lines
+from ...torch_private import parallel
+from ..state import tensors_in
+from ..writer import Writer
+from .noting import Notes, after_method, stack, users_lines
+
+# Methods of a process group. The functions of torch.distributed are left alone: torch knows them by their identity.
+_ALL_REDUCING = ("allreduce", "allreduce_coalesced")
+_GATHERING = ("allgather", "_allgather_base", "all_gather_single")
+_SCATTERING = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single")
+_POINT_TO_POINT = ("send", "recv", "recv_anysource")
+_PASSING = (*_POINT_TO_POINT, "alltoall", "alltoall_base", "all_to_all_single")
+_OWN_TRAFFIC = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.distributed.algorithms")
+_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
+
+Reduced = tuple[tuple[int, ...], Lines]
+
+
+class Traffic:
+    def __init__(self, writer: Writer) -> None:
+        self._reduced: Notes[list[Reduced]] = Notes()  # by storage, which `.data` and views have in common
+        self._exchanges: set[Exchange] = set()
+        if torch.distributed.is_available():
+            for name in (*_ALL_REDUCING, *_GATHERING, *_SCATTERING, *_PASSING):
+                after_method(writer, torch.distributed.ProcessGroup, name, functools.partial(self._note, name))
+
+    def _note(self, method: str, group: Any, *args: Any) -> None:
+        ranks = parallel.ranks_of(group)
+        tensors = [tensor for _, tensor in tensors_in(args[:2]) if is_plain(tensor) and tensor.is_floating_point()]
+        if any(tensor.numel() > 1 for tensor in tensors) and (method in _PASSING or _is_in_forward(tensors)):
+            self._exchanges.add(Exchange(ranks, method in _POINT_TO_POINT))
+        if method in _ALL_REDUCING:
+            for storage in (tensor.untyped_storage() for tensor in tensors):
+                earlier = [entry for entry in self._reduced.get(storage) or () if entry[0] != ranks]
+                self._reduced[storage] = [*earlier, (ranks, users_lines())]
+
+    def reductions_of(self, value: object) -> list[Reduced]:
+        if self._reduced and isinstance(value, torch.Tensor) and is_plain(value):
+            return self._reduced.get(value.untyped_storage()) or []
+        return []
+
+    def forget_reductions(self) -> None:
+        self._reduced = Notes()
+
+    def take_exchanges(self) -> tuple[Exchange, ...]:
+        exchanges, self._exchanges = self._exchanges, set()
+        return tuple(sorted(exchanges))
+
+
+def _is_in_forward(tensors: list[torch.Tensor]) -> bool:
+    if torch_private.in_backward():  # gradients are reduced from hooks too
+        return False
+    for frame in stack():
+        if frame.f_code in (torch_private.MODULE_CALL_CODE, _FUNCTION_APPLY):
+            return True
+        if str(frame.f_globals.get("__name__")).startswith(_OWN_TRAFFIC):
+            return False
+    return any(tensor.grad_fn is not None for tensor in tensors)
