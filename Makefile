@@ -3,17 +3,21 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 KERNEL = src/samebits/fingerprints/kernel.c src/samebits/fingerprints/kernel_loops.h
+# More workers than two cores have, since a check waits between its runs.
+PYTEST = $(BIN)/pytest -n 3 --dist worksteal
+# Without bytecode, each import of torch takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench docs
+.PHONY: demo test test-all lint bench docs quick-install
 
 demo: .venv/installed
 	$(BIN)/samebits demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-all: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,6 +32,13 @@ bench: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/write_pins.py
+
+# For CI. It leaves bytecode to the first import, and all but torch to uv, which does not read pip's settings.
+quick-install:
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python '$(TORCH)' --editable '.[bench,dev]'
+	touch .venv/installed .venv/installed-dev
 
 .venv/installed: pyproject.toml hatch_build.py src/samebits.pth $(KERNEL)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -52,7 +52,8 @@ def test_the_users_own_settings_are_not_overridden(tmp_path):
 
 
 def test_a_script_does_not_take_our_hash_seed_for_the_users(tmp_path):
-    report = check(tmp_path, sys.executable, "-c", "import os; print(os.environ.get('PYTHONHASHSEED'))")
+    script = "import os; print(os.environ.get('PYTHONHASHSEED'))"
+    report = check(tmp_path, sys.executable, "-c", script, PYTHONPATH="")  # and with no other sitecustomize
     assert report["findings"][0]["output"] == ["None"]
 
 
