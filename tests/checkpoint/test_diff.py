@@ -220,6 +220,16 @@ def test_a_plain_pickle_of_arrays_equals_the_tensors(tmp_path):
     assert diff(tmp_path / "a", tmp_path / "b").verdict == "same"
 
 
+def test_what_safetensors_adds_and_drops(tmp_path):
+    weight = torch.ones(2)
+    torch.save({"embed": weight, "head": weight}, tmp_path / "tied")
+    for name in "ab":
+        save_file({"embed": weight}, tmp_path / name, {"saved_by": name})
+    report = diff(tmp_path / "a", tmp_path / "b")
+    assert (report.verdict, "saved_by" in report.notes[0]) == ("same", True)
+    assert entries(diff(tmp_path / "a", tmp_path / "tied"))["head"].summary.endswith("tied to embed")
+
+
 def test_the_users_own_times_count_until_they_are_ignored(saved):
     states = [{"w": torch.ones(1), "run": {"time": time}} for time in (1.5, 2.5)]
     assert "Every tensor that both hold is the same" in saved(*states).findings[0].summary

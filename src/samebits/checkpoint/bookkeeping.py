@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
+from .reading.safetensors import METADATA
 from .reading.values import Leaves, gather
 
 _CALLBACK = r"callbacks\.\w*(Checkpoint|Timer)(\{.*\})?"
 _BOOKKEEPING = re.compile(
     rf"""(^|\.)(
-        __metadata__\.(format|DCP_\w+)
-      | trainer_state\.(best_model_checkpoint|log_history\.\d+\.\w+_(runtime|per_second|preparation_time))
+        trainer_state\.(best_model_checkpoint|log_history\.\d+\.\w+_(runtime|per_second|preparation_time))
       | training_args\.(output_dir|logging_dir|run_name|resume_from_checkpoint)
       | (generation_)?config\.(transformers_version|_name_or_path)
       | pytorch-lightning_version
@@ -25,6 +25,16 @@ _MAX_NAME = 2000  # no framework's is longer, and the patterns could take long o
 
 def is_bookkeeping(name: str) -> bool:
     return len(name) < _MAX_NAME and _BOOKKEEPING.search(name) is not None
+
+
+def is_annotation(name: str) -> bool:
+    """The free text in the header of a safetensors file, which loading it does not return."""
+    return name.startswith(f"{METADATA}.") or f".{METADATA}." in name
+
+
+def bookkeeping_key(name: str) -> str:
+    """The short end of such a name."""
+    return "time_elapsed" if ".time_elapsed." in name else name.rpartition(".")[2]
 
 
 def may_be_secret(name: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import dataclasses
+import pathlib
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from .reading.regions import Region
 from .reading.tensors import NoData, StoredTensor
 
 _SHOWN_CHARACTERS = 60
+_FAR_ULPS = 1_000_000  # beyond this, two numbers speak for themselves
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def compare(name: str, first: Any, second: Any) -> Entry | Undecided | None:
         return None if _are_equal_files(first, second) else Undecided("a file of an unknown format, whose bytes differ")
     if isinstance(first, StoredTensor) and isinstance(second, StoredTensor):
         return _compare_tensors(name, first, second)
-    if _exact(first) == _exact(second):
+    if are_equal_values(first, second):
         return None
     if may_be_secret(name):
         return Entry(name, "other values, which are not shown")
@@ -41,7 +43,8 @@ def compare(name: str, first: Any, second: Any) -> Entry | Undecided | None:
         return _compare_lists(name, first, second)
     both = _both(first, second)
     if type(first) is type(second) is float:
-        return entry_for(name, _between_floats([first], [second]), 1, "float64", both)
+        entry = entry_for(name, _between_floats([first], [second]), 1, "float64", both)
+        return entry if (entry.ulps or 0) < _FAR_ULPS else dataclasses.replace(entry, summary=both)
     return Entry(name, both)
 
 
@@ -51,8 +54,12 @@ def _are_equal_files(first: Any, second: Any) -> bool:
     return all(ours == theirs for ours, theirs in zip(first.blocks(), second.blocks(), strict=True))
 
 
-def _exact(value: Any) -> Any:
+def are_equal_values(first: Any, second: Any) -> bool:
     """Unlike ==, this tells 1 from 1.0 and True, and 0.0 from -0.0, and finds a NaN equal to itself."""
+    return bool(_exact(first) == _exact(second))
+
+
+def _exact(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_exact, value))
     if isinstance(value, float | complex):
@@ -73,11 +80,13 @@ def _both(first: Any, second: Any) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, tuple):
         return f"a list of {len(value):,} values" if len(value) > 8 else f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, pathlib.PurePath):
+        return f"Path({str(value)!r})"
     return hex(value) if type(value) is int and value.bit_length() > 256 else repr(value)
 
 
 def _compare_lists(name: str, first: tuple[Any, ...], second: tuple[Any, ...]) -> Entry:
-    places = [place for place, pair in enumerate(zip(first, second, strict=True)) if _exact(pair[0]) != _exact(pair[1])]
+    places = [place for place, pair in enumerate(zip(first, second, strict=True)) if not are_equal_values(*pair)]
     ours, theirs = [first[place] for place in places], [second[place] for place in places]
     are_floats = all(type(value) is float for value in ours + theirs)
     entry = entry_for(name, _between_floats(ours, theirs) if are_floats else Distance(len(places)), len(first), "float")

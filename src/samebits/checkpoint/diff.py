@@ -12,15 +12,15 @@ from typing import Any
 from ..model.errors import UsageError
 from ..model.findings import Entry, Finding, Report, Verdict
 from ..report.facts import SHOWN_ENTRIES, count
-from .bookkeeping import is_bookkeeping, without_folders_in_keys
-from .compare import Undecided, compare
-from .names import enclosing_keys
+from .bookkeeping import bookkeeping_key, is_annotation, is_bookkeeping, without_folders_in_keys
+from .compare import Undecided, are_equal_values, compare
+from .names import enclosing_keys, tied_names
 from .reading.files import Checkpoint, read_checkpoint
 from .reading.regions import Region
 from .reading.tensors import StoredTensor
 from .reading.values import NO_KEYS, Leaves, joined
 
-_NAMED_IN_A_NOTE = 4
+_NAMED_IN_A_NOTE = 6
 _ABSENT = object()
 
 
@@ -33,7 +33,8 @@ class _Tally:
     lacking: list[Entry] = field(default_factory=list)
     values: list[Entry] = field(default_factory=list)
     undecided: list[Entry] = field(default_factory=list)
-    bookkeeping: list[Entry] = field(default_factory=list)
+    bookkeeping: list[str] = field(default_factory=list)
+    annotations: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
 
     @property
@@ -53,39 +54,43 @@ def diff_checkpoints(first: str, second: str, ignore: Sequence[str] = ()) -> Rep
     )
     tally = _tally(ours, theirs, sides, ignore)
     verdict, summary, findings = _verdict(tally)
+    formats = dict.fromkeys(", ".join(side.formats) for side in sides)
     return Report(
         guarantee="baseline",
         verdict=verdict,
         summary=f"{first} and {second} {summary}.",
         findings=findings,
         notes=tuple(_notes(tally, sides, keys, verdict)),
-        facts=(("compared", _compared(tally)), ("formats", " against ".join(", ".join(s.formats) for s in sides))),
+        facts=(("compared", _compared(tally)), ("formats", " against ".join(formats))),
     )
 
 
 def _tally(ours: Leaves, theirs: Leaves, sides: tuple[Checkpoint, Checkpoint], ignore: Sequence[str]) -> _Tally:
     tally, patterns = _Tally(), [pattern + below for pattern in ignore for below in ("", ".*")]
+    has_headers = any("safetensors" in format for side in sides for format in side.formats)
+    tied = tied_names(ours, theirs) | tied_names(theirs, ours)
     for name in ours | theirs:
         left, right, shown = ours.get(name, _ABSENT), theirs.get(name, _ABSENT), name or "(the whole file)"
+        has_tensor = isinstance(left, StoredTensor) or isinstance(right, StoredTensor)
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
             tally.ignored.append(name)
+        elif has_headers and not has_tensor and is_annotation(name):
+            tally.annotations += [] if are_equal_values(left, right) else [name]
+        elif not has_tensor and is_bookkeeping(name):
+            tally.bookkeeping += [] if are_equal_values(left, right) else [name]
         elif left is _ABSENT or right is _ABSENT:
             value, holder, other = (right, *sides[::-1]) if left is _ABSENT else (left, *sides)
-            entry = Entry(shown, f"only in {holder.path}")
-            if is_bookkeeping(name):
-                tally.bookkeeping.append(entry)
-            elif isinstance(value, Region):
-                tally.undecided.append(Entry(shown, f"a file of an unknown format, {entry.summary}"))
+            if isinstance(value, Region):
+                tally.undecided.append(Entry(shown, f"a file of an unknown format, only in {holder.path}"))
             elif value is not NO_KEYS or holder.formats == other.formats:  # DCP does not save an empty dict
-                tally.lacking.append(entry)
+                twin = tied.get(name)
+                tally.lacking.append(Entry(shown, f"only in {holder.path}" + f", tied to {twin}" * bool(twin)))
         elif (outcome := compare(shown, left, right)) is None:
             tally.same.append(left)
         elif isinstance(outcome, Undecided):
             tally.undecided.append(Entry(shown, outcome.reason))
-        elif isinstance(left, StoredTensor) or isinstance(right, StoredTensor):
-            tally.tensors.append(outcome)
         else:
-            (tally.bookkeeping if is_bookkeeping(name) else tally.values).append(outcome)
+            (tally.tensors if has_tensor else tally.values).append(outcome)
     return tally
 
 
@@ -104,29 +109,33 @@ def _verdict(tally: _Tally) -> tuple[Verdict, str, tuple[Finding, ...]]:
 
 def _differences(tally: _Tally) -> Iterator[Finding]:
     compared = len(tally.same_tensors) + len(tally.tensors)
-    if tally.tensors:
-        yield _tensor_finding(tally.tensors, compared)
-    agree = f"Every tensor that both hold is the same ({compared:,}), but " if compared and not tally.tensors else ""
-    advice = None if tally.tensors else "If these are no part of the state, leave them out with --ignore NAME."
-    if tally.lacking:
-        are = "is" if len(tally.lacking) == 1 else "are"
-        summary = f"{agree}{count(len(tally.lacking), 'key')} {are} in only one of them."
-        yield Finding("unknown", summary, entries=tuple(tally.lacking), advice=None if tally.values else advice)
-        agree = ""
-    if tally.values:
-        summary = f"{agree}{count(len(tally.values), 'other value')} differ{'s' * (len(tally.values) == 1)}."
-        yield Finding("unknown", summary, entries=tuple(tally.values), advice=advice)
+    kinds = [
+        (tally.tensors, f"{len(tally.tensors)} of {count(compared, 'tensor')} {_differ(tally.tensors)}."),
+        (tally.lacking, f"{count(len(tally.lacking), 'key is', 'keys are')} in only one of them."),
+        (tally.values, f"{count(len(tally.values), 'other value')} {_differ(tally.values)}."),
+    ]
+    lead, advice = "", "To find the step and the line at which two runs part: samebits check -- COMMAND"
+    if not tally.tensors:
+        lead = f"Every tensor that both hold is the same ({compared:,}), but " if compared else ""
+        advice = "If these are no part of the state, leave them out with --ignore NAME."
+    for entries, summary in kinds:
+        if entries:
+            facts = _overview(entries, entries is tally.tensors) if len(entries) > SHOWN_ENTRIES else ()
+            yield Finding("unknown", lead + summary, entries=tuple(entries), advice=advice or None, facts=facts)
+            lead = advice = ""
 
 
-def _tensor_finding(entries: list[Entry], compared: int) -> Finding:
-    summary = f"{len(entries)} of {count(compared, 'tensor')} differ{'s' * (len(entries) == 1)}."
-    furthest = max(entries, key=lambda entry: (entry.ulps or 0) * ("ULP" in entry.summary))
+def _differ(entries: Sequence[Entry]) -> str:
+    return "differs" if len(entries) == 1 else "differ"
+
+
+def _overview(entries: Sequence[Entry], are_tensors: bool) -> tuple[tuple[str, str], ...]:
     groups = collections.Counter(entry.name.partition(".")[0] for entry in entries)
     facts = [("where", _some([f"{number} under {key}" for key, number in groups.most_common()]))]
-    facts += [("furthest", f"{furthest.name}: {furthest.summary}")] if furthest.ulps else []
-    advice = "To find the step and the line at which two runs part: samebits check -- COMMAND"
-    overview = tuple(facts) if len(entries) > SHOWN_ENTRIES else ()
-    return Finding("unknown", summary, entries=tuple(entries), advice=advice, facts=overview)
+    if floats := [entry for entry in entries if are_tensors and "ULP" in entry.summary]:
+        furthest = max(floats, key=lambda entry: entry.ulps or 0)
+        facts.append(("furthest", f"{furthest.name}: {furthest.summary}"))
+    return tuple(facts)
 
 
 def _compared(tally: _Tally) -> str:
@@ -147,8 +156,11 @@ def _notes(tally: _Tally, sides: Sequence[Checkpoint], keys: Sequence[str], verd
     if tally.undecided and verdict is Verdict.DIFFERENT:
         yield f"Not compared: {_some([f'{entry.name} ({entry.summary})' for entry in tally.undecided])}."
     if tally.bookkeeping:
-        shown = _some([f"{entry.name} ({entry.summary})" for entry in tally.bookkeeping])
+        shown = _some(list(dict.fromkeys(map(bookkeeping_key, tally.bookkeeping))))
         yield f"Paths, times and versions in a framework's bookkeeping differ, and do not count: {shown}."
+    if tally.annotations:
+        shown = _some(list(dict.fromkeys(map(bookkeeping_key, tally.annotations))))
+        yield f"The text in the safetensors header differs, and does not count: {shown}."
     if tally.ignored:
         yield f"Left out by --ignore: {_some(tally.ignored)}."
 

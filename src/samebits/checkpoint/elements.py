@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Iterator
 
@@ -22,14 +23,15 @@ def unequal_blocks(first: StoredTensor, second: StoredTensor) -> Iterator[tuple[
 
 
 def _overlapping(first: StoredTensor, second: StoredTensor) -> Iterator[tuple[Piece, Piece]]:
-    alike = {piece.box: piece for piece in second.pieces}
-    for ours in first.pieces if first.elements else ():
-        others = (alike[ours.box],) if ours.box in alike else second.pieces
-        for theirs in others:
-            # Most pairs are apart in the first dimension, and with many ranks there are millions of pairs.
-            is_apart = ours.box and not ours.box[0].stop > theirs.box[0].start < theirs.box[0].stop > ours.box[0].start
-            if not is_apart and all(overlap(ours.box, theirs.box)):
-                yield ours, theirs
+    """With many ranks, to try every pair would take long. Only those that meet in the first dimension are tried."""
+    if not first.shape:
+        yield first.pieces[0], second.pieces[0]
+    elif first.elements:
+        others = sorted(second.pieces, key=lambda piece: piece.box[0].start)
+        starts, longest = [piece.box[0].start for piece in others], max(len(piece.box[0]) for piece in others)
+        for ours in first.pieces:
+            low, high = bisect.bisect(starts, ours.box[0].start - longest), bisect.bisect_left(starts, ours.box[0].stop)
+            yield from ((ours, theirs) for theirs in others[low:high] if all(overlap(ours.box, theirs.box)))
 
 
 def _read(dtype: str, piece: Box, layout: Layout, block: Box) -> bytes:

@@ -1,4 +1,4 @@
-"""Lines up the names of two checkpoints of which one holds the other under some key."""
+"""Why two checkpoints of one state may have other names."""
 
 from __future__ import annotations
 
@@ -18,6 +18,18 @@ def enclosing_keys(first: Leaves, second: Leaves) -> tuple[str, str]:
         return "", ""
     (before_first, matches), (before_second, other_matches) = _best_key(theirs, set(ours)), _best_key(ours, set(theirs))
     return (before_first, "") if matches >= other_matches else ("", before_second)
+
+
+def tied_names(holder: Leaves, other: Leaves) -> dict[str, str]:
+    """For tensors that only `holder` has, a name in both that shares their memory. Safetensors keeps only one."""
+    tensors = {name: leaf for name, leaf in holder.items() if isinstance(leaf, StoredTensor) and len(leaf.pieces) == 1}
+    if tensors.keys() <= other.keys():
+        return {}
+    memory = {name: (leaf.pieces[0].layout(), leaf.shape) for name, leaf in tensors.items() if leaf.elements}
+    shared = {
+        place: name for name, place in memory.items() if name in other and isinstance(place[0].storage.source, str)
+    }
+    return {name: shared[place] for name, place in memory.items() if name not in other and place in shared}
 
 
 def _best_key(outer: Collection[str], inner: Collection[str]) -> tuple[str, int]:

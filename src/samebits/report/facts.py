@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..model.findings import Finding, Kernel, Report
 
 SHOWN_ENTRIES = 10
+_NAME_LENGTH = 100
 _STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
 
 
@@ -31,10 +32,14 @@ def finding_facts(finding: Finding) -> list[tuple[str, str]]:
 
 
 def _entries(finding: Finding) -> list[tuple[str, str]]:
-    texts = [f"{entry.name}: {entry.summary}" for entry in finding.entries[:SHOWN_ENTRIES]]
+    texts = [f"{_shortened(entry.name)}: {entry.summary}" for entry in finding.entries[:SHOWN_ENTRIES]]
     if len(finding.entries) > SHOWN_ENTRIES:
         texts.append(f"and {len(finding.entries) - SHOWN_ENTRIES} more, which --json lists")
     return [("" if number else "differ", text) for number, text in enumerate(texts)]
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _NAME_LENGTH else f"{name[: _NAME_LENGTH // 4]}...{name[-_NAME_LENGTH // 2 :]}"
 
 
 def _replay(kernel: Kernel) -> str:

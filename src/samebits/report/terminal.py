@@ -39,6 +39,8 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
         if caveat := report.caveat or (report.coverage and _SAME_ADVICE):
             yield Text()
             yield from _labelled("", "", caveat, width)
+        elif report.notes:
+            yield Text()
     for note in report.notes:
         yield from _labelled("Note: ", "bold yellow", note, width)
     if text := footer(report):

@@ -9,7 +9,7 @@ from ...model.errors import PickledObjectError
 _DATA = re.compile(
     r"""
       builtins\.(dict|list|tuple|set|frozenset|int|float|complex|bool|str|bytes|bytearray|range|slice|getattr)
-    | collections\.(OrderedDict|defaultdict|Counter|deque) | _codecs\.encode
+    | collections\.(OrderedDict|defaultdict|Counter|deque) | _codecs\.encode | _io\.BytesIO
     | argparse\.Namespace | types\.SimpleNamespace | random\.Random | uuid\.UUID | decimal\.Decimal
     | fractions\.Fraction | datetime\.(date|time|datetime|timedelta|timezone)
     | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
@@ -32,7 +32,7 @@ _DATA = re.compile(
     | transformers\.(training_args(_seq2seq)?|trainer_utils|debug_utils)\.[A-Z]\w+
     | transformers\.(trainer_pt_utils|integrations\.deepspeed|generation\.configuration_utils)\.\w+Config
     | accelerate\.(state\.PartialState|utils\.(dataclasses|deepspeed)\.[A-Z]\w+|parallelism_config\.ParallelismConfig)
-    | trl\.trainer\.\w+_config\.\w+
+    | easydict\.EasyDict | trl\.trainer\.\w+_config\.\w+
     | omegaconf\.(dictconfig\.DictConfig|listconfig\.ListConfig|nodes\.\w+Node|base\.(Container)?Metadata)
     """,
     re.VERBOSE,

@@ -34,7 +34,6 @@ class Checkpoint:
     formats: tuple[str, ...]
     leaves: Leaves  # in a folder, a file of no known format is one Region
     skipped: tuple[str, ...] = ()  # what in a folder is no part of the state
-    is_folder: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,7 @@ def _read_folder(folder: str) -> Checkpoint:
     if not set(formats) - {_JSON}:
         raise FormatError("the folder holds no checkpoint (torch.save, safetensors or DCP)")
     skipped = [os.path.relpath(path, folder) for path in skipped]
-    return Checkpoint(folder, formats, gather(_named(folder, contents)), tuple(skipped), is_folder=True)
+    return Checkpoint(folder, formats, gather(_named(folder, contents)), tuple(skipped))
 
 
 def _files_under(folder: str, skipped: list[str], seen: dict[str, None]) -> Iterator[str]:

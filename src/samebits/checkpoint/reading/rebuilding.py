@@ -15,7 +15,7 @@ from .pickles import DICT, SET, Call, Name
 from .regions import Region
 from .tensors import ITEM_SIZES, Layout, NoData, StoredTensor, item_size, natural_numbers, row_major, stored_whole
 
-_MAPPINGS = ("dict", "OrderedDict", "defaultdict", "Counter", "AttributeDict")
+_MAPPINGS = ("dict", "OrderedDict", "defaultdict", "Counter", "AttributeDict", "EasyDict")
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _AS_IN_PYTHON = {"float64": "<d", "int64": "<q", "bool": "?"}
 _SPARSE_PARTS = {"torch.sparse_coo": ("indices", "values", "size")}
