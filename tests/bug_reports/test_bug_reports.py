@@ -9,10 +9,15 @@ from pathlib import Path
 import pytest
 from command_line import check
 
-SCRIPTS = sorted(Path(__file__).with_name("scripts").glob("*.py"))
+# Each takes eight launches or more. The other scripts' faults are also provoked in tests/check, by shorter ones.
+IN_CI = ("clients_averaged_in_arrival_order", "indexing_backward_races", "shards_in_directory_order")
+SCRIPTS = [
+    pytest.param(path, id=path.stem, marks=() if path.stem in IN_CI else pytest.mark.slow)
+    for path in sorted(Path(__file__).with_name("scripts").glob("*.py"))
+]
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_the_cause_and_the_line_are_named_and_a_fix_is_proved(tmp_path, script):
     source = shutil.copy(script, tmp_path / "train.py").read_text()
     report = check(tmp_path, options=["--runs", "4"])

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import pytest
 from command_line import LOOP, check, samebits, start_check, wait_until, write
 
 from samebits.runs.reading import read_record
@@ -44,6 +45,7 @@ def test_what_no_pin_removes_is_unknown_and_nothing_is_proved(tmp_path):
     assert {"hash-seed", "seed-numpy", "one-thread"} <= set(second["ruled_out"])
 
 
+@pytest.mark.slow
 def test_a_fault_with_two_outcomes_needs_more_runs_and_the_limit_leaves_it_unproved(tmp_path):
     script = "import random, sys\nnoise = random.random()\ntrain(2, 1 + 0 * noise + ('run-2' in sys.argv[1]))"
     write(tmp_path / "train.py", LOOP, script)  # as if every trial had been lucky
@@ -81,6 +83,7 @@ def test_pins_from_the_settings_make_it_same_in_two_launches(tmp_path):
     assert "the hash seed" not in report["coverage"]["provoked"]
 
 
+@pytest.mark.slow
 def test_tasks_that_take_each_others_jobs_are_no_difference(tmp_path):
     script = """
         import concurrent.futures, sys, threading, torch

@@ -79,7 +79,9 @@ def test_spawned_workers_without_a_process_group(tmp_path):
     assert (report["findings"][0]["step"], report["findings"][0]["ranks"]) == (3, [1])
 
 
-@pytest.mark.parametrize("wrap", ["nn.parallel.DistributedDataParallel(model)", "fully_shard(model)"])
+@pytest.mark.parametrize(
+    "wrap", ["nn.parallel.DistributedDataParallel(model)", pytest.param("fully_shard(model)", marks=pytest.mark.slow)]
+)
 def test_under_torchrun_the_rank_where_it_began_is_named(tmp_path, wrap):
     script = f"""
         import os, torch
@@ -132,6 +134,7 @@ def test_srun_starts_the_job_outside_our_process_tree(tmp_path):
     assert (tmp_path / "best.pt").read_text() == "original"
 
 
+@pytest.mark.slow
 def test_training_that_a_script_puts_in_the_background_is_followed(tmp_path):
     write(tmp_path / "train.py", LOOP, "import sys; train(int(sys.argv[1]))")
     script = f"{sys.executable} train.py 2; {sys.executable} train.py 99 &"

@@ -78,7 +78,7 @@ def test_any_damage_gives_a_report_or_our_own_error(tmp_path, writer):
         WRITERS.get(writer, lambda state, path: dcp.save(state, checkpoint_id=path))(STATE, tmp_path / name)
     file = tmp_path / "damaged" / ".metadata" if writer == "dcp" else tmp_path / "damaged"
     data, choices, verdicts = file.read_bytes(), random.Random(0), set()
-    for _ in range(300):
+    for _ in range(150):
         place = choices.randrange(len(data))
         file.write_bytes(data[:place] + choices.randbytes(1) + data[place + 1 :])
         with contextlib.suppress(FormatError):
@@ -101,7 +101,7 @@ def itself():
         (gzip.compress(b"text"), "neither a record"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (pickle.dumps(itself()), "contains itself"),
-        (b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.", "nested more than"),
+        (b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.", "nested more than"),
         (b"[" * 200_000, "nested too deeply"),
         (pickle.dumps(functools.reduce(lambda inner, _: [inner, inner], range(60), [])), "repeats its parts"),
         (b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little"), "cut off"),

@@ -120,6 +120,8 @@ def test_a_dtensor_has_the_fingerprint_of_the_whole(tmp_path):
 import os, torch, samebits
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
+rank = 2 * (os.fork() == 0) + (os.fork() == 0)  # four ranks for one import of torch
+torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=4)
 line, grid = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
 torch.manual_seed(0)
 whole = torch.randn(3, 701).bfloat16()
@@ -133,6 +135,5 @@ print("checked", flush=True)
 torch.distributed.barrier()
 os._exit(0)
 """)
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "4"]
-    result = subprocess.run([sys.executable, *launch, "ranks.py"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "ranks.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.count("checked") == 4, result.stderr

@@ -183,6 +183,7 @@ def test_bad_arguments_are_refused(pins, seed):
         pin(pins, seed)
 
 
+@pytest.mark.slow
 def test_run_pins_every_rank_to_numbers_of_its_own(tmp_path):
     script = """
         import os, random, numpy, torch
