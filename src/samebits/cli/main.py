@@ -17,7 +17,7 @@ _COMMANDS = {
     "clean": "Remove saved runs.",
     "demo": "Find and fix the bug in a small bundled trainer.",
     "report": "Show a saved report again.",
-    "run": "Run the real job with pins.",
+    "run": "Run the real job, with a record or with pins.",
 }
 
 

@@ -2,42 +2,96 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import signal
+import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from ..model.errors import UsageError
 from ..model.pins import PINS, parse_pins
-from ..model.plan import boot_file
+from ..model.plan import PLAN_VARIABLE, RealJob, boot_file
+from ..runs.claiming import claim, has_content
 from ..runs.environment import pinned_addresses, pinned_environment, require_program
+from ..runs.real_job import exit_as, give_way, run_until_done, warn_at_end
 from .output import pin_option
 from .settings import load_settings
 
+_WHY_NO_STEP = "no training step was seen. To find out why, put the command after: samebits check --"
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--record", metavar="FILE", help="Record every step of every rank in FILE.")
+@click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="End the job after N steps, with status 0.")
 @pin_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def run(command: tuple[str, ...], **flags: Any) -> None:
-    """Run the real job with pins. Nothing is provoked, stopped or undone.
+def run(command: tuple[str, ...], record: str | None, steps: int | None, **flags: Any) -> None:
+    """Run the real job, with a record or with pins. Nothing is provoked or undone.
 
-    samebits gives way to COMMAND, which gets its terminal, its signals and its exit status.
+    COMMAND gets the terminal and the signals, and its exit status is the one that you get.
+    Compare two records with `samebits diff`, or a new run with `samebits check --against FILE`.
     """
-    pins = parse_pins(load_settings(flags).pin)
+    pins = parse_pins(load_settings(flags).pin)  # the `steps` among the settings are those of a check
     if not command:
-        raise UsageError("give the training command after --, as in: samebits run --pin all -- python train.py")
+        raise UsageError("give the training command after --, as in: samebits run --record run.rec -- python train.py")
     require_program(command[0], os.getcwd())
-    if not pins:
-        click.echo("samebits: no --pin was given, so the command runs as it is.", err=True)
+    if not pins and record is None and steps is None:
+        _say("neither --record nor --pin was given, so the command runs as it is.")
     for pin in pins:
         if caution := PINS[pin].caution:
-            click.echo(f"samebits: with the pin {pin}, {caution}.", err=True)
-    environment = pinned_environment(pins, os.path.dirname(boot_file()), os.environ) if pins else os.environ
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the job would inherit that
-        signal.signal(number, signal.SIG_DFL)
+            _say(f"with the pin {pin}, {caution}.")
+    if (record is not None or steps) and os.environ.get(PLAN_VARIABLE):
+        _say("a check is recording this command, so --record and --steps are left out.")
+        record = steps = None
     with pinned_addresses(pins):
-        try:
-            os.execvpe(command[0], command, environment)
-        except OSError as error:
-            raise UsageError(f"cannot run {command[0]}: {error.strerror}; check its first line (#!)") from None
+        target = "" if record is None else _claimed(record)
+        if steps:
+            _run_for(steps, command, pins, target)
+            return
+        if os.path.isfile(target):
+            warn_at_end(lambda: has_content(target), f"samebits: nothing is recorded in {record}: {_WHY_NO_STEP}")
+        give_way(command, _environment(pins, RealJob(target, _launch()) if target else None))
+
+
+def _run_for(steps: int, command: Sequence[str], pins: Sequence[str], record: str) -> None:
+    with contextlib.ExitStack() as stack:
+        signals = ""
+        with contextlib.suppress(OSError):  # then each trainer exits by itself
+            signals = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True))
+        status = run_until_done(command, _environment(pins, RealJob(record, _launch(), steps, signals)), signals)
+    if status is None:
+        _say(f"the job was ended after step {steps}.")
+        return
+    if os.path.isfile(record) and not has_content(record):
+        _say(f"nothing is recorded in {record}: {_WHY_NO_STEP}")
+    exit_as(status)
+
+
+def _claimed(record: str) -> str:
+    """Its full path; or "" if it cannot be written, which is no reason to hold up the job."""
+    if not os.path.basename(record):
+        raise UsageError(f"--record {record!r} must name a file")
+    try:
+        if moved := claim(record):
+            _say(f"{record} held an earlier run, which is now {os.path.relpath(moved)}.")
+    except OSError as error:
+        _say(f"cannot write {record}: {error.strerror}. The job goes on unrecorded.")
+        return ""
+    return os.path.realpath(record)
+
+
+def _environment(pins: Sequence[str], job: RealJob | None) -> dict[str, str]:
+    if not pins and job is None:
+        return dict(os.environ)
+    return {**pinned_environment(pins, os.path.dirname(boot_file()), os.environ), **(job.variables() if job else {})}
+
+
+def _launch() -> str:
+    return os.urandom(8).hex()
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):  # the log may be on the disk that is full
+        click.echo(f"samebits: {message}", err=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from .resume import ResumePlan
@@ -14,6 +15,8 @@ PLAN_VARIABLE = "SAMEBITS_PLAN"
 BOOT_VARIABLE = "SAMEBITS_BOOT"
 # Asks a probed process for its stack. It is ignored by default, so it harms no other process.
 STACK_SIGNAL = signal.SIGURG
+DONE_SUFFIX = ".done"  # of a trainer's file among a real job's signals
+WIND_DOWN_SECONDS = 10  # for a trainer's other threads and exit handlers, once it has done the steps of a real job
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,24 @@ class Plan:
         fields["resume"] = fields.get("resume") and ResumePlan.from_fields(fields["resume"])
         fields.update({name: tuple(fields.get(name, ())) for name in ("command", "kept", "caches", "pins")})
         return cls(**{**fields, "variation": Variation(**fields["variation"])})
+
+
+@dataclass(frozen=True)
+class RealJob:
+    """What `samebits run` asks of the probe. It has no store, so this travels in the environment."""
+
+    record: str = ""  # the file to append to
+    launch: str = ""  # tells this run from others
+    steps: int = 0  # after which to end the job; 0 for never
+    signals: str = ""  # a folder in which trainers tell the host how far they are, if it waits for `steps`
+
+    def variables(self) -> dict[str, str]:
+        return {f"SAMEBITS_{name.upper()}": str(value) for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_variables(cls, environment: Mapping[str, str]) -> RealJob:
+        record, launch, steps, signals = (environment.get(name, "") for name in cls().variables())
+        return cls(record, launch, int(steps or 0), signals)
 
 
 def journal_folder(store: str) -> str:

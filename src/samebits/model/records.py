@@ -38,6 +38,9 @@ class Frame(bytes, enum.Enum):
     PLATFORM = b"M"  # the versions, the hardware and the numerical signature
     SHARING = b"G"  # which tensors other ranks are meant to hold too
     CHECKPOINTING = b"U"  # a save, a load, or something else that bears on a resume
+    LAUNCH = b"A"  # which `samebits run` started the process
+    CHANNEL = b"C"  # how the steps under one key of a recording are laid out
+    STOP = b"Z"  # the steps that were asked for are done
     EXIT = b"X"  # a trainer is ending by itself
     ERROR = b"E"  # the probe failed, so the evidence is incomplete
 
@@ -71,6 +74,9 @@ class Slot(NamedTuple):
     @property
     def key(self) -> str:
         return f"{self.kind.value}:{self.name}"
+
+
+Names = tuple[tuple[Kind, tuple[str, ...]], ...]  # slots in runs of one kind, which are quicker to compare
 
 
 @dataclass(frozen=True)

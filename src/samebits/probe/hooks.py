@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +23,10 @@ from .steps import StepDetector
 from .tracer import Tracer
 from .writer import Writer
 
+_SELF_TEST = "torch.autograd.gradcheck"
+_DUMMY_STEP = "torch.distributed.checkpoint.state_dict"  # it steps with zero gradients, to make an optimizer's state
+_NEAR_FRAMES = 6
+
 detector: StepDetector | None = None
 
 
@@ -36,14 +42,14 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
     torch_private.wrap_backward(functools.partial(_observed_backward, steps))
 
     def before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not _is_called_from(_DUMMY_STEP):
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             steps.before_update(optimizer, has_closure, sys._getframe(1))
             if tracer is not None and not has_closure:
                 tracer.before_update()
 
     def after_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not _is_called_from(_DUMMY_STEP):
             if tracer is not None:
                 tracer.after_update(optimizer)
             steps.after_update(optimizer, sys._getframe(1))
@@ -88,7 +94,7 @@ def _observed_backward(steps: StepDetector, run_backward: Callable[..., Any]) ->
         if torch_private.in_backward() or torch.compiler.is_compiling():
             return run_backward(outputs, *args, **kwargs)
         inputs = args[3] if len(args) > 3 else ()
-        is_training = _may_train(inputs, steps.owned) and not _is_self_test()
+        is_training = _may_train(inputs, steps.owned) and not _is_called_from(_SELF_TEST)
         if is_training:
             steps.before_backward(outputs, kwargs.get("accumulate_grad", True))
         if steps.tracer is not None:
@@ -106,6 +112,7 @@ def _may_train(inputs: tuple[Any, ...], owned: set[int]) -> bool:
     return not (inputs and owned) or any(id(leaf) in owned or isinstance(leaf, torch.nn.Parameter) for leaf in inputs)
 
 
-def _is_self_test() -> bool:
-    caller = sys._getframe(3)  # of autograd.backward or autograd.grad
-    return bool(caller.f_globals.get("__name__") == "torch.autograd.gradcheck")
+def _is_called_from(module: str) -> bool:
+    """Allowing for a few wrappers in between, ours and torch's."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), _NEAR_FRAMES)
+    return any(frame.f_globals.get("__name__") == module for frame, _ in callers)

@@ -114,7 +114,7 @@ class Modules:
         children = {id(child) for module, _ in live for child in torch_private.own_tensors(module)[2].values()}
         for module, serial in live:
             if id(module) not in children:
-                tree = _Tree(type(_unwrapped(module)).__name__, serial)
+                tree = _Tree(type(unwrapped(module)).__name__, serial)
                 _collect(tree, module, "", set())
                 yield tree
 
@@ -137,10 +137,10 @@ def _wrapped_child(module: Module, children: dict[str, Any]) -> str | None:
     return name if name in _WRAPPED_ATTRIBUTES or name == _WRAPPERS.get(type(module).__name__) else None
 
 
-def _unwrapped(module: Module) -> Module:
+def unwrapped(module: Module) -> Module:
     children = torch_private.own_tensors(module)[2]
     name = _wrapped_child(module, children)
-    return module if name is None else _unwrapped(children[name])
+    return module if name is None else unwrapped(children[name])
 
 
 def _collect(tree: _Tree, module: Module, prefix: str, visited: set[int]) -> None:

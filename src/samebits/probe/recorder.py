@@ -7,7 +7,6 @@ import math
 import os
 import sys
 import threading
-import time
 import traceback
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from ..fingerprints.tensors import has_data, is_plain
 from ..fingerprints.values import Batch
 from ..intercept import tasks
 from ..model.plan import Plan
-from ..model.records import Frame, Kind, Slot, Trainer, encode_json, encode_step
+from ..model.records import Frame, Kind, Slot, Trainer, encode_json
 from . import timing
 from .modules import Named
 from .writer import Writer
@@ -39,7 +38,7 @@ class Reading:
     """Fingerprints taken at one moment. Those of GPU tensors stay there until they are asked for."""
 
     def __init__(self, groups: dict[Kind, Named]) -> None:
-        self.names = [(kind, [name for name, _ in named]) for kind, named in groups.items()]
+        self.names = [(kind, tuple([name for name, _ in named])) for kind, named in groups.items()]
         self.samples: dict[str, torch.Tensor] = {}
         self._batch = Batch(observing=True)
         self._fingerprints: list[int] | None = None
@@ -56,7 +55,6 @@ class Recorder:
     def __init__(self, plan: Plan, writer: Writer, tracer: Tracer | None) -> None:
         self._writer, self._tracer = writer, tracer
         self._sampled = frozenset(plan.window.samples if plan.window else ())
-        self._names: list[tuple[Kind, list[str]]] | None = None
         self._trainer: Trainer | None = None
         self._thread: threading.Thread | None = None  # that made the last step
         self._devices: set[str] = set()
@@ -66,7 +64,7 @@ class Recorder:
     def read(self, groups: dict[Kind, Named], mark: str | None = None) -> Reading:
         """Fingerprint values now, and leave a mark in the trace that ties them to the ops that made them."""
         reading = Reading(groups)
-        if self._names is None:
+        if self._trainer is None:
             self._devices |= {weight.device.type for _, weight in groups.get(Kind.WEIGHT, ())}
         if self._tracer is not None and self._tracer.active:
             for kind, named in groups.items():
@@ -94,16 +92,12 @@ class Recorder:
         if trainer != self._trainer:
             self._trainer = trainer
             frames.append(encode_json(Frame.TRAINER, asdict(trainer)))
-        names = [group for reading in readings for group in reading.names]
-        if names != self._names:
-            self._names = names
-            frames.append(encode_json(Frame.SLOTS, [(kind, name) for kind, group in names for name in group]))
         if samples := {key: values.tolist() for reading in readings for key, values in reading.samples.items()}:
             frames.append(encode_json(Frame.SAMPLES, {"step": number, "values": samples}))
         fingerprints = [value for reading in readings for value in reading.fingerprints()]
         value = math.nan if loss is None else loss.item()
-        frames.append(encode_step(number, fingerprints, value, torch.get_num_threads(), time.time()))
-        self._writer.write(b"".join(frames))
+        names = tuple(group for reading in readings for group in reading.names)
+        self._writer.write_step(b"".join(frames), number, names, fingerprints, value, torch.get_num_threads())
 
     def sample_weights(self, number: int, weights: Named) -> None:
         """Keep a few values, to show later how far two runs had drifted."""
@@ -141,15 +135,17 @@ def _sample(value: Any, elements: int = _SAMPLE_ELEMENTS) -> torch.Tensor:
     return tensor.reshape(-1)[:: (tensor.numel() - 1) // elements + 1 | 1].clone()
 
 
-def _trainer(devices: list[str], steps_from: str) -> Trainer:
-    rank: int | None = None
-    world_size: int | None = None
+def rank_and_world_size() -> tuple[int | None, int | None]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    elif "TORCHELASTIC_RUN_ID" in os.environ:
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    elif os.environ.get("SLURM_PROCID", "").isdigit():
-        rank = int(os.environ["SLURM_PROCID"])
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    task = os.environ.get("SLURM_PROCID", "")
+    return int(task) if task.isdigit() else None, None
+
+
+def _trainer(devices: list[str], steps_from: str) -> Trainer:
+    rank, world_size = rank_and_world_size()
     multiprocessing = sys.modules.get("multiprocessing")
     worker = tuple(multiprocessing.current_process()._identity) if multiprocessing else ()
     kernel = native.KERNEL.isa if native.KERNEL else "portable"

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -27,7 +26,6 @@ from ..model.records import Frame, Kind, encode_json
 from ..model.traces import INITIAL
 from . import state
 from .by_hand import HandUpdates
-from .ending import park
 from .modules import Census, Modules, Named
 from .recorder import Reading, Recorder, copy_of_loss
 from .tracer import Tracer
@@ -54,7 +52,7 @@ def _observing(method: _Method) -> _Method:
             self.writer.fail(error)
         if self.finished:
             torch_private.set_module_call_hook(None)
-            park(self.plan)
+            self.writer.finish()
 
     torch_private.never_compile(guarded)
     return guarded  # type: ignore[return-value]
@@ -287,9 +285,10 @@ class StepDetector:
         self._now.marked_state = []
         for callback in self.on_step:
             callback(self.steps_done, census)
-        self._recorder.sample_weights(self.steps_done, census.weights)
+        if self.writer.samples_weights:
+            self._recorder.sample_weights(self.steps_done, census.weights)
         self._recorder.write(self.steps_done, readings, self._now.source, self._now.steps, self._now.loss_value)
-        self.finished = self.steps_done >= self.plan.steps or os.path.exists(self.plan.stop_file)
+        self.finished = self.writer.has_enough(self.steps_done)
         self._begin_step()
 
 

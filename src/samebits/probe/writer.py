@@ -15,17 +15,27 @@ from ..model.records import (
     RECORD_SUFFIX,
     STACK_SUFFIX,
     Frame,
+    Names,
     Process,
     encode_frame,
     encode_header,
     encode_json,
+    encode_step,
 )
+from .ending import park
+
+
+def this_process(host: str) -> Process:
+    return Process(host, os.getpid(), os.getppid(), time.time(), ".".join(map(str, sys.version_info[:3])))
 
 
 class Writer:
+    samples_weights = True
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._descriptor: int | None = None
+        self._names: Names | None = None
         self.failed = False
         os.register_at_fork(after_in_child=self._forget)
 
@@ -33,12 +43,11 @@ class Writer:
         """A forked child gets a record of its own, once it has something to say."""
         if self._descriptor is not None:
             faulthandler.unregister(STACK_SIGNAL)
-        self._descriptor = None
+        self._descriptor = self._names = None
 
     def open(self) -> int:
         if self._descriptor is None:
-            python = ".".join(map(str, sys.version_info[:3]))
-            process = Process(os.uname().nodename, os.getpid(), os.getppid(), time.time(), python)
+            process = this_process(os.uname().nodename)
             stem = os.path.join(self.plan.records, f"{process.pid}-{os.urandom(4).hex()}")
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self._descriptor = os.open(stem + RECORD_SUFFIX, flags, 0o666)
@@ -50,6 +59,22 @@ class Writer:
         descriptor, rest = self.open(), memoryview(data)
         while rest:
             rest = rest[os.write(descriptor, rest) :]
+
+    def write_step(
+        self, frames: bytes, number: int, names: Names, fingerprints: list[int], loss: float, threads: int
+    ) -> None:
+        """A step, behind the frames that go with it."""
+        if names != self._names:
+            self._names = names
+            frames += encode_json(Frame.SLOTS, [(kind, name) for kind, group in names for name in group])
+        self.write(frames + encode_step(number, fingerprints, loss, threads, time.time()))
+
+    def has_enough(self, steps: int) -> bool:
+        return steps >= self.plan.steps or os.path.exists(self.plan.stop_file)
+
+    def finish(self) -> None:
+        """Called outside the detector's lock, once there are enough steps."""
+        park(self.plan)
 
     def write_frame(self, kind: Frame) -> None:
         try:

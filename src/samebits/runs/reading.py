@@ -89,38 +89,44 @@ class RecordReader:
         return self.record
 
     def _apply(self, kind: Frame, payload: bytes) -> None:
-        record = self.record
         match kind:
-            case Frame.PROCESS:
-                record.process = _decode(payload, Process)
-            case Frame.TORCH:
-                record.imports_torch = True
-            case Frame.TRAINER:
-                record.trainer = _decode(payload, Trainer)
             case Frame.SLOTS:
-                self._slots = tuple(_decode(payload, list[Slot]))
+                self._slots = tuple(decode(payload, list[Slot]))
             case Frame.STEP:
                 number, threads, time, loss = STEP_HEADER.unpack_from(payload)
                 fingerprints = array("Q", struct.unpack(f"<{len(self._slots)}Q", payload[STEP_HEADER.size :]))
-                record.steps.append(Step(number, self._slots, fingerprints, loss, threads, time, self._task))
+                self.record.steps.append(Step(number, self._slots, fingerprints, loss, threads, time, self._task))
                 self._task = None
             case Frame.TASK:
-                self._task = _decode(payload, tuple[str, int])
-            case Frame.EXIT:
-                record.exit = _decode(payload, str)
-            case Frame.REPLAY:
-                record.replay = _decode(payload, Replay)
-            case Frame.PLATFORM:
-                record.platform = _decode(payload, Platform)
-            case Frame.ERROR:
-                record.errors.append(_decode(payload, str))
+                self._task = decode(payload, tuple[str, int])
+            case _:
+                apply_frame(self.record, kind, payload)
 
 
-def _decode(payload: bytes, kind: type[_Value]) -> _Value:
+def apply_frame(record: Record, kind: Frame, payload: bytes) -> None:
+    """Take in a frame that speaks of the process as a whole."""
+    match kind:
+        case Frame.PROCESS:
+            record.process = decode(payload, Process)
+        case Frame.TORCH:
+            record.imports_torch = True
+        case Frame.TRAINER:
+            record.trainer = decode(payload, Trainer)
+        case Frame.EXIT:
+            record.exit = decode(payload, str)
+        case Frame.REPLAY:
+            record.replay = decode(payload, Replay)
+        case Frame.PLATFORM:
+            record.platform = decode(payload, Platform)
+        case Frame.ERROR:
+            record.errors.append(decode(payload, str))
+
+
+def decode(payload: bytes, kind: type[_Value]) -> _Value:
     """Python's own JSON reader also takes NaN, and file names that are not UTF-8."""
     try:
-        return msgspec.convert(json.loads(payload), kind)
-    except ValueError as error:
+        return msgspec.convert(json.loads(payload), kind, str_keys=True)
+    except (ValueError, RecursionError) as error:
         raise msgspec.DecodeError(str(error)) from error
 
 
@@ -131,7 +137,7 @@ def read_record(path: str) -> Record:
 def read_frames(path: str, frame: Frame, kind: type[_Value]) -> list[_Value]:
     """Every frame of one JSON type."""
     with open(path, "rb") as file:
-        return [_decode(payload, kind) for _, payload in _frames(file, path, frozenset([frame.value]))]
+        return [decode(payload, kind) for _, payload in _frames(file, path, frozenset([frame.value]))]
 
 
 def read_samples(path: str, step: int) -> dict[str, list[float]]:
@@ -158,7 +164,7 @@ def read_trace(path: str, last_step: int) -> list[Op]:
             if step > last_step:
                 break
             body = zlib.decompressobj().decompress(payload[CHUNK_HEADER.size :], records.MAX_FRAME_BYTES)
-            new = _decode(body[:table_size], _Tables)
+            new = decode(body[:table_size], _Tables)
             for name in _Tables.__struct_fields__:
                 getattr(tables, name).extend(getattr(new, name))
             _decode_ops(array("Q", body[table_size:]).tolist(), step, tables, ops)

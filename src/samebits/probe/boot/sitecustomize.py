@@ -12,7 +12,7 @@ PACKAGE = "_samebits_probe"
 
 def load_probe():
     # type: () -> None
-    if PACKAGE in sys.modules or not (os.environ.get("SAMEBITS_PLAN") or os.environ.get("SAMEBITS_PINS")):
+    if PACKAGE in sys.modules or not any(map(os.environ.get, ("SAMEBITS_PLAN", "SAMEBITS_PINS", "SAMEBITS_LAUNCH"))):
         return
     if sys.version_info < (3, 10):  # noqa: UP036
         return
@@ -27,6 +27,8 @@ def load_probe():
         importlib.import_module(PACKAGE + ".pins.apply").apply_from_environment()
     if os.environ.get("SAMEBITS_PLAN"):
         importlib.import_module(PACKAGE + ".probe.start").start(os.environ["SAMEBITS_PLAN"])
+    elif os.environ.get("SAMEBITS_LAUNCH"):
+        importlib.import_module(PACKAGE + ".probe.real_job").start()
 
 
 def load_shadowed():

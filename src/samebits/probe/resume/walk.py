@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ... import torch_private
 from ...intercept.callers import LIBRARY, USER, kinds, stack
-from ..modules import _unwrapped as unwrapped
+from ..modules import unwrapped
 from .holders import global_generators, is_users, variables_of
 from .values import is_plain_value
 

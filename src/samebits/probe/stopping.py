@@ -1,0 +1,99 @@
+"""Ends a real job's trainer after its last step, once the other ranks have theirs, without costing it a file."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import threading
+
+from ..model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
+
+_RANKS_SECONDS = 60
+_POLL_SECONDS = 0.05
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+class Stopper:
+    """The host ends the whole job, lest a script go on to its next command. On another node, the trainer exits."""
+
+    def __init__(self, signals: str) -> None:
+        self._path = signals and os.path.join(signals, str(os.getpid()))
+        self._ending = threading.Lock()
+
+    def note_step(self) -> None:
+        if self._path and not _touch(self._path):
+            self._path = ""
+
+    def end(self) -> None:
+        with self._ending:
+            with contextlib.suppress(Exception):
+                _wait_for_ranks()
+            with contextlib.suppress(RuntimeError):  # the interpreter is shutting down anyway
+                timer = threading.Timer(WIND_DOWN_SECONDS, self._leave)
+                timer.daemon = True
+                timer.start()
+            try:
+                _wind_down()
+            finally:
+                self._leave()
+
+    def _leave(self) -> None:
+        try:
+            _flush_files()
+            if self._path and _touch(self._path + DONE_SUFFIX):
+                while os.path.exists(self._path):
+                    _pause()
+        finally:
+            os._exit(0)
+
+
+def _touch(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+    except OSError:
+        return False
+    return True
+
+
+def _pause() -> None:
+    threading.Event().wait(_POLL_SECONDS)  # the pin `clock` would take a sleep for the user's
+
+
+def _wait_for_ranks() -> None:
+    """Through the process group's store, which needs neither a shared disk nor a collective."""
+    from ..torch_private.stores import default_store
+
+    if (found := default_store()) is None:
+        return
+    store, world_size = found
+    store.add("samebits/done", 1)
+    for _ in range(int(_RANKS_SECONDS / _POLL_SECONDS)):
+        if store.add("samebits/done", 0) >= world_size:
+            return
+        _pause()
+
+
+def _wind_down() -> None:
+    """What Python does at exit: it lets threads finish, such as one that saves, and runs the exit handlers."""
+    _flush_files()
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_forked = multiprocessing and multiprocessing.parent_process() and "__mp_main__" not in _main_name()
+    if threading.current_thread() is threading.main_thread():
+        threading._shutdown()  # type: ignore[attr-defined]
+        if not is_forked:  # its handlers are its parent's
+            atexit._run_exitfuncs()
+
+
+def _main_name() -> str:
+    return str(getattr(sys.modules.get("__main__"), "__name__", ""))
+
+
+def _flush_files() -> None:
+    for file in gc.get_objects():
+        if type(file) in _BUFFERED:
+            with contextlib.suppress(Exception):
+                file.flush()

@@ -1,0 +1,79 @@
+"""One trainer's part of a recording. It keeps a few bytes of each step, and fetches the rest on demand."""
+
+from __future__ import annotations
+
+import functools
+import os
+import struct
+import zlib
+from array import array
+from dataclasses import dataclass, field, replace
+from typing import BinaryIO
+
+import msgspec
+
+from ..model.errors import FormatError
+from ..model.recordings import KEY_BYTES, Channel, Layout
+from ..model.records import Names, Record, Slot, Step
+from .reading import decode
+
+_MAX_TABLE_BYTES = 64 << 20
+
+
+@dataclass(eq=False)
+class Stream:
+    file: BinaryIO
+    record: Record  # without its steps
+    launch: str = ""
+    is_stopped: bool = False  # it did the steps that were asked for
+    is_broken: bool = False  # one of its steps is damaged, so the later ones are left out
+    first_step: int = 0
+    # Of each step: the CRC-32 of the slots that are compared, and the place of its block.
+    checks: array[int] = field(default_factory=lambda: array("I"))
+    offsets: array[int] = field(default_factory=lambda: array("Q"))
+    channels: dict[bytes, Channel] = field(default_factory=dict)
+    tables: dict[str, bytes] = field(default_factory=dict)
+    tasks: dict[int, tuple[str, int]] = field(default_factory=dict)
+
+    @property
+    def last_step(self) -> int:
+        return self.first_step + len(self.checks) - 1
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.is_broken or (self.record.exit is None and not self.is_stopped)
+
+    def step(self, number: int) -> Step:
+        offset = self.offsets[number - self.first_step]
+        try:
+            channel = self.channels[os.pread(self.file.fileno(), KEY_BYTES, offset)]
+            layout, slots = _layout(self.tables[channel.table], next(iter(self.tables.values())))
+            body = channel.body
+            values = list(body.unpack(os.pread(self.file.fileno(), body.size, offset + KEY_BYTES)))
+            loss = values.pop(channel.compared)
+            compared, evidence = layout.stored(channel.one_counter, channel.fixed)
+            found = dict(zip(compared + evidence, values, strict=True)) | channel.fixed
+            if channel.one_counter:
+                found |= dict.fromkeys(layout.counters, found[layout.counters[0]])
+            fingerprints = array("Q", map(found.__getitem__, range(len(slots))))
+        except (LookupError, ValueError, OverflowError, struct.error, zlib.error, msgspec.DecodeError) as error:
+            raise FormatError(f"{self.record.path} is damaged at byte {offset}") from error
+        return Step(number, slots, fingerprints, loss, channel.threads, task=self.tasks.get(number))
+
+    def steps_holding(self, fingerprint: int) -> list[int]:
+        """The steps that may have this fingerprint, found without decoding them."""
+        needle, size = struct.pack("<Q", fingerprint), KEY_BYTES + max(c.body.size for c in self.channels.values())
+        blocks = (os.pread(self.file.fileno(), size, offset) for offset in self.offsets)
+        return [number for number, block in enumerate(blocks, self.first_step) if needle in block]
+
+    def with_steps(self, first: int, last: int) -> Record:
+        numbers = range(max(first, self.first_step), min(last, self.last_step) + 1)
+        return replace(self.record, steps=list(map(self.step, numbers)))
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(table: bytes, first_table: bytes) -> tuple[Layout, tuple[Slot, ...]]:
+    first = zlib.decompressobj(zdict=b"").decompress(first_table, _MAX_TABLE_BYTES)
+    text = first if table == first_table else zlib.decompressobj(zdict=first).decompress(table, _MAX_TABLE_BYTES)
+    layout = Layout(decode(text, Names))
+    return layout, tuple(Slot(*slot) for slot in layout.slots)
