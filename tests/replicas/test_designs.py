@@ -1,9 +1,11 @@
 """Jobs whose ranks differ by design raise no alarm, and a job with nothing to compare is not called the same."""
 
 import pytest
-from forked_ranks import check_ranks
+from forked_ranks import PRELUDE, ForkedLauncher, check_ranks
 
+from samebits.analysis.compare import differences, steps_compared
 from samebits.model.findings import Verdict
+from samebits.runs.launch import Setup
 
 TRAIN = """
 for step in range(1, 7):
@@ -86,6 +88,15 @@ def after():
 """
         + TRAIN,
         *(2, "4 weights", "never synchronised"),
+    ),
+    "one of a list of heads for each rank": (
+        """
+model, heads = DDP(mlp()), nn.ModuleList(nn.Linear(4, 2) for _ in range(world))
+opt = sgd(model, heads)
+def backward(): heads[rank](model(batch())).square().mean().backward()
+"""
+        + TRAIN,
+        *(2, "4 weights", "by one rank only"),
     ),
     "ZeRO": (
         """
@@ -240,3 +251,19 @@ def test_averaging_beyond_the_steps_is_waited_for(tmp_path):
     report, _ = check_ranks(tmp_path, DEFAULTS + SAME["local SGD"][0], 2, steps=2)
     assert report.verdict is Verdict.SAME, report
     assert dict(report.facts)["averaged"].endswith("after step 2, 4")
+
+
+def test_the_user_can_say_what_is_local(tmp_path):
+    report, _ = check_ranks(tmp_path, DEFAULTS + OWN_OPTIMIZER + TRAIN, 2, local=["head", "tail"])
+    assert report.verdict is Verdict.SAME, report
+    assert "head.bias (named by --local)" in dict(report.facts)["left out"]
+    assert report.notes == ("--local 'tail' names no tensor.",)
+
+
+def test_noting_changes_no_bits(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(PRELUDE + DEFAULTS + SAME["batch norm, accumulation and a scaler"][0])
+    launcher = ForkedLauncher(script, 2, 2)
+    plain, noted = (launcher.launch("run", 20, None, setup=Setup(notes_sharing=notes)) for notes in (False, True))
+    assert steps_compared(plain.trainers, noted.trainers) == 5
+    assert not differences(plain.trainers, noted.trainers)

@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 import pytest
+import torch
 from forked_ranks import check_ranks
 
+from samebits import fingerprint
+from samebits.analysis.replicas.flips import Flip, single_flip
 from samebits.model.findings import Verdict
 
 FLIP = "def flip(tensor): ctypes.c_uint32.from_address(tensor.data_ptr() + 4 * 2).value ^= 1 << 20\n"
@@ -121,6 +124,29 @@ FAULTS = {
         loop(before="if (step, rank) == (4, 1): continue").replace("opt.step()", "opt.step()  # here"),
         *("collective", 4, (1,), "skipped"),
     ),
+    "update on one rank only": Fault(
+        loop().replace("opt.step()", "if rank == 0: opt.step()  # here"),
+        *("collective", 1, (1,), "never made an update"),
+    ),
+    "no_sync in a compiled model": Fault(
+        loop(
+            "compiled = torch.compile(model, backend='aot_eager')",
+            "compiled(batch()).sum().backward()",
+            "with model.no_sync():  # here\n        compiled(batch()).sum().backward()",
+        ),
+        *("collective", 1, None, "no_sync"),
+    ),
+    "flip in a compiled model": Fault(
+        loop(wrap="DDP(torch.compile(net, backend='aot_eager'))", after=f"{ON_ONE} flip(net[0].weight)  # here"),
+        *("corruption", 4, (1,), "0.weight changed on rank 1"),
+    ),
+    "flip in an average that all ranks keep": Fault(
+        loop(
+            "average = copy.deepcopy(net)",
+            after=f"average[0].bias.data.lerp_(net[0].bias.data, 0.5)\n    {ON_ONE} flip(average[0].bias)  # here",
+        ),
+        *("corruption", 4, (1,), "0.bias changed on rank 1"),
+    ),
     "dropped gradients": Fault(loop(before=f"{ON_ONE} opt.zero_grad()  # here"), "collective", 3, None, "no gradient"),
     "op on one rank": Fault(
         loop(after=f"{ON_ONE} net[2].weight.data.clamp_(-0.1, 0.1)  # here"),
@@ -193,3 +219,20 @@ def test_two_ranks_have_no_majority_and_the_verdict_needs_no_trace(tmp_path):
     assert report.summary == "Ranks 0 and 1 differ at step 4, and there is no majority."
     assert report.findings[0].cause == "unknown"
     assert "the limit of launches" in report.findings[0].summary
+
+
+def test_a_flip_is_placed_from_the_fingerprints():
+    for dtype, view, element, bit in (
+        (torch.float32, torch.int32, 70_001, 30),
+        (torch.bfloat16, torch.int16, 3, 0),
+        (torch.float64, torch.int64, 512, 45),
+    ):
+        good = torch.randn(300, 300).to(dtype)
+        bad = good.clone()
+        bad.view(view).view(-1)[element] ^= 1 << bit
+        values = [fingerprint(tensor).value for tensor in (good, bad, good + 1)]
+        kind = str(dtype).removeprefix("torch."), (300, 300)
+        assert (
+            single_flip(values[0], values[1], *kind) == single_flip(values[1], values[0], *kind) == Flip(element, bit)
+        )
+        assert single_flip(values[0], values[2], *kind) is None

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from ..analysis.gaps import gap_in
 from ..analysis.replicas import wording
 from ..analysis.replicas.doubts import doubt_about, unranked
-from ..analysis.replicas.noted import noted_cause, other_settings, skipped_last_step
+from ..analysis.replicas.holders import Basis, LeftOut, Reason
+from ..analysis.replicas.laggards import never_updated, skipped_last_step
+from ..analysis.replicas.noted import noted_cause, other_settings
 from ..analysis.replicas.parting import Comparison, compare
-from ..analysis.replicas.shares import Basis, LeftOut, Reason, find_shares, is_named_by
+from ..analysis.replicas.shares import find_shares, is_named_by
 from ..analysis.replicas.suspect import Cause, Suspect
 from ..analysis.replicas.timeline import Timeline, timeline_of
 from ..analysis.replicas.traced import Traced, passing_corruption, repeated, traced_cause, untraced_cause
@@ -44,8 +46,10 @@ class _Judged:
 
 
 def check_replicas(launcher: Launcher, request: Request) -> Report:
-    local: Sequence[str] = getattr(request, "local", ())
+    local = request.local
     run = launcher.launch("run 1", request.steps, launcher.variation(0), setup=_SETUP)
+    if run.trainers and gap_in(run) and (finding := _never_updated(run)):
+        return _fallen_behind(finding)
     if not run.trainers or unranked(run.trainers):
         return _inconclusive(gap_in(run) or unranked(run.trainers))
     judged = _judge(run, local)
@@ -62,6 +66,16 @@ def check_replicas(launcher: Launcher, request: Request) -> Report:
 
 def _timeline(run: Run) -> Timeline:
     return timeline_of({record.rank: read_frames(record.path, Frame.SHARING, Moment) for record in run.trainers})
+
+
+def _never_updated(run: Run) -> Finding | None:
+    stepless = [read_frames(record.path, Frame.SHARING, Moment) for record in run.records if not record.steps]
+    return never_updated(_timeline(run), stepless, run.plan.working_directory) if any(stepless) else None
+
+
+def _fallen_behind(finding: Finding) -> Report:
+    summary = f"The replicas differ at step {finding.step}."
+    return Report(guarantee="", verdict=Verdict.DIFFERENT, summary=summary, findings=(finding,))
 
 
 def _judge(run: Run, local: Sequence[str]) -> _Judged:
@@ -98,13 +112,10 @@ def _without_parting(judged: _Judged) -> Report:
     base = run.plan.working_directory
     if gap := gap_in(run):
         return _inconclusive(gap)
-    in_step = {s.ranks for s in comparison.compared if s.held.use is Use.TRAINED and not comparison.averaged_at}
-    for ranks in sorted(in_step) if all(record.exit == "" for record in run.trainers) else ():
-        if cause := skipped_last_step(timeline, ranks):
-            step, locations = timeline.turns + 1, wording.locations_of(cause.places, base)
-            finding = Finding(cause.name, cause.summary, step, cause.ranks, locations=locations, advice=cause.advice)
-            summary = f"The replicas differ at step {step}."
-            return Report(guarantee="", verdict=Verdict.DIFFERENT, summary=summary, findings=(finding,))
+    in_step = {share.ranks for share in comparison.compared if share.held.use is Use.TRAINED}
+    has_ended = all(record.exit == "" for record in run.trainers)
+    if has_ended and not comparison.averaged_at and (finding := skipped_last_step(timeline, sorted(in_step), base)):
+        return _fallen_behind(finding)
     if doubt := doubt_about(comparison, judged.left_out, timeline.framework, base):
         return _inconclusive(doubt)
     tensors = len({(share.name, part) for share, parts in comparison.compared.items() for part in parts})

@@ -8,8 +8,8 @@ from ...model.findings import Finding
 from ...model.records import Record
 from ...model.sharing import Use
 from .advice import advice_on
+from .holders import LeftOut, Reason
 from .parting import Comparison
-from .shares import LeftOut, Reason
 from .wording import left_out_texts, locations_of, names_of, some_names
 
 _NOTHING_SHARED = {

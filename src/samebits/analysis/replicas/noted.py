@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ...model.sharing import GRADIENT, At, Forward, Moment, Route, Standing
 from .advice import advice_on
-from .shares import Basis
+from .holders import Basis
 from .suspect import Cause, Noted, Suspect, listed, sentence
-from .timeline import Timeline, differ, point_of
+from .timeline import differ, point_of
 
 
 def noted_cause(suspect: Suspect) -> Cause | None:
@@ -41,19 +41,6 @@ def _skipped_step(suspect: Suspect) -> Cause | None:
     update = suspect.moment(punctual).lines, "the update that was skipped"
     backward = suspect.passes(late[0])[fewest - 1].lines, "the backward pass before it"
     return _cause(suspect, "skipped", summary, update, backward, ranks=late)
-
-
-def skipped_last_step(timeline: Timeline, ranks: tuple[int, ...]) -> Cause | None:
-    """Of ranks that share weights and have ended. One that ran out of data makes no further backward pass."""
-    replicas = {rank: timeline.replicas[rank] for rank in ranks}
-    most = max(replicas.values(), key=lambda replica: len(replica.turns))
-    behind = {rank: replica for rank, replica in replicas.items() if len(replica.turns) < len(most.turns)}
-    late = tuple(rank for rank, replica in behind.items() if any(m.at is At.PASS for m in replica.unfinished))
-    if not late:
-        return None
-    summary = f"{listed(late)} skipped an update that the others made, and then ended."
-    update = most.turns[len(behind[late[0]].turns)][-1].lines, "the update that was skipped"
-    return Cause("collective", sentence(summary), advice_on("skipped", timeline.framework, ""), [update], late)
 
 
 def _gradient(suspect: Suspect, rank: int, moment: Moment) -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...model.sharing import GRADIENT, VALUE, At, Standing, Use
-from .shares import Ranks, Share
+from .holders import Ranks, Share
 from .timeline import Point, Series, Timeline, agreeing, agrees_by_chance, differ, point_of, rejoinings
 
 

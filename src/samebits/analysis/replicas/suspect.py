@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ...model.sharing import GRADIENT, VALUE, At, Group, Held, Lines, Moment
+from ...model.sharing import GRADIENT, VALUE, Group, Held, Lines, Moment
 from .flips import Flip, single_flip
 from .parting import Parting
 from .timeline import Replica, Timeline, classes, differ, odd_ranks
@@ -105,11 +105,10 @@ class Suspect:
             return self.held.lines, f"{self.name} is made here"
         return group.lines, f"the optimizer is given {self.name} here"
 
-    def framework_entry(self) -> Lines:
-        """The call, such as trainer.fit(), within which a framework runs the whole loop. It tells the user least."""
+    def outer_lines(self) -> Lines:
+        """The calls around the whole loop, such as main() or trainer.fit(). They tell the user least."""
         turn = self.timeline.replicas[self.pair[0]].turns[self.parting.point.turn]
-        is_whole_loop = self.framework in ("lightning", "transformers") and turn[-1].at is At.DONE
-        return turn[-1].lines if is_whole_loop else ()
+        return turn[-1].lines if self.framework in ("lightning", "transformers") else turn[-1].lines[1:]
 
 
 def describe(name: str, part: str) -> str:

@@ -86,7 +86,9 @@ def timeline_of(moments: Mapping[int, Sequence[Moment]]) -> Timeline:
     replicas = {rank: Replica(own, _held_in(own)) for rank, own in sorted(moments.items())}
     holders = Counter(name for replica in replicas.values() for name in replica.held)
     for replica in replicas.values():
-        _divide(replica, {held.number for name, held in replica.held.items() if holders[name] > 1})
+        _divide(
+            replica, {held.number for name, held in replica.held.items() if holders[name] > 1 or len(replicas) == 1}
+        )
         _index(replica)
     return Timeline(replicas)
 

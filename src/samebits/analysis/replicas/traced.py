@@ -13,7 +13,7 @@ from ..origin import How
 from .advice import advice_on
 from .noted import never_reduced, other_settings
 from .suspect import Cause, Noted, Suspect, describe, listed, sentence
-from .timeline import Timeline
+from .timeline import Timeline, odd_ranks
 from .writes import Root, Story, Trace, Way, story_of
 
 _GENERATORS = {"torch": "torch's generator", "numpy": "NumPy's generator", "python": "Python's generator"}
@@ -226,7 +226,7 @@ def untraced_cause(suspect: Suspect, reason: str) -> Cause:
 
 def passing_corruption(suspect: Suspect) -> Cause | None:
     """For a fault that the traced launch did not repeat. One flipped bit is the mark of no program's doing."""
-    ranks = suspect.changed_alone()
+    ranks = suspect.changed_alone() or odd_ranks(suspect.parting.values)
     if ranks is None or suspect.flip() is None:
         return None
     summary = f"One bit of {suspect.subject} changed on {listed(ranks)} alone, and in a second launch it did not."

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from ...model.findings import Entry, Finding, Location
 from ...model.sharing import GRADIENT, VALUE, At, Lines, Use
 from ..explain import distinct_locations, relative_to
+from .holders import Basis, LeftOut, Reason, Share
 from .parting import Comparison, Parting
-from .shares import Basis, LeftOut, Reason, Share
 from .suspect import Cause, Noted, Suspect, describe, listed
 from .timeline import Timeline, odd_ranks
 
@@ -52,7 +52,7 @@ def finding_of(suspect: Suspect, partings: Sequence[Parting], cause: Cause, base
         ranks,
         cause.op,
         suspect.name.rpartition(".")[0] or None,
-        locations_of(cause.places, base, suspect.framework_entry()),
+        locations_of(cause.places, base, suspect.outer_lines()),
         origin=cause.origin,
         advice=cause.advice,
         entries=tuple(entries),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ... import torch_private
 from ...intercept.imports import when_imported
-from ...intercept.patching import wrap_method
 from ...model.sharing import Forward, Lines, Route, Standing, Wrapping
 from ...torch_private import parallel
 from ..writer import Writer
@@ -34,10 +34,10 @@ class Wrappers:
         self._fsdps: Notes[Lines] = Notes()
         self._inside: Notes[int] = Notes()  # modules, each with the number of the DDP wrapper around it
         self._forwards: list[Forward] = []
-        self._note_call, self._note_forward = guarded(writer, self._on_module_call), guarded(writer, self._on_forward)
+        self._note_call = guarded(writer, self._on_module_call)
         after_method(writer, DistributedDataParallel, "__init__", self._on_ddp)
         after_method(writer, DistributedDataParallel, "no_sync", self._on_no_sync)
-        wrap_method(DistributedDataParallel, parallel.DDP_FORWARD, self._around_forward)
+        _before_forward(guarded(writer, self._on_forward))
         when_imported(
             parallel.FSDP_MODULE,
             lambda module: after_method(writer, module.FullyShardedDataParallel, "__init__", self._on_fsdp),
@@ -57,11 +57,6 @@ class Wrappers:
     def _on_no_sync(self, ddp: Any) -> None:
         if noted := self._ddps.get(ddp):
             noted.no_sync_lines = users_lines()
-
-    def _around_forward(self, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            self._note_forward(ddp)
-        return original(ddp, *args, **kwargs)
 
     def _on_forward(self, ddp: Any) -> None:
         if noted := self._ddps.get(ddp):
@@ -109,9 +104,22 @@ class Wrappers:
         return found
 
 
+def _before_forward(note: Callable[[Any], None]) -> None:
+    """Not with `wrap_method`, whose wrapper steps aside when torch.compile is around the DDP wrapper."""
+    original = getattr(DistributedDataParallel, parallel.DDP_FORWARD)
+
+    @functools.wraps(original)
+    def noting_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            note(ddp)
+        return original(ddp, *args, **kwargs)
+
+    torch_private.never_compile(noting_forward)
+    setattr(DistributedDataParallel, parallel.DDP_FORWARD, noting_forward)
+
+
 def wrapping_of_dtensor(tensor: torch.Tensor) -> Wrapping | None:
     return Wrapping("DTensor", parallel.holders_of_shard(tensor)) if torch_private.is_dtensor(tensor) else None
 
 
 torch_private.never_compile(Wrappers._module_call_hook)
-torch_private.never_compile(Wrappers._around_forward)
