@@ -2,21 +2,19 @@
 
 import contextlib
 import json
+import multiprocessing.forkserver
 import os
-import runpy
 import signal
 import sys
-import traceback
 from pathlib import Path
 from unittest import mock
 
 import psutil
-import torch
 from forked import _CONTEXT
+from forked_main import run_job
 
 from samebits.check.request import Request
 from samebits.check.session import run_check
-from samebits.intercept import callers
 from samebits.journal.log import Log
 from samebits.report.progress import ErrorStreamProgress
 from samebits.runs import launch, supervision
@@ -24,40 +22,18 @@ from samebits.runs.job import Job
 from samebits.runs.store import Store
 
 
-def _main(plan):
-    from samebits.probe import hooks
-    from samebits.probe.start import start
-
-    os.setsid()
-    os.chdir(plan.working_directory)
-    log = os.open(plan.output_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os.environ["SAMEBITS_DEBUG"] = "1"
-    sys.modules["_samebits_probe.probe.hooks"] = hooks
-    sys.argv = list(plan.command[1:])
-    sys.path.insert(0, plan.working_directory)
-    callers.kinds[__file__] = callers.PYTHON
-    torch.save = lambda *args, **kwargs: torch.serialization.save(*args, **kwargs)  # which the probe guards
-    start(plan.path)
-    try:
-        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
-    except Exception:
-        traceback.print_exc()
-        sys.exit(1)
-
-
 class ForkedJob(Job):
     """Without a keeper, the probe guards the files."""
 
     def __init__(self, plan, environment, locks):
         self.plan, self.news, self._readers, self._output_offset = plan, {}, {}, 0
-        self._process = _CONTEXT.Process(target=_main, args=(plan,))
+        self._process = _CONTEXT.Process(target=run_job, args=(plan,))
         self._process.start()
 
     has_keeper = True
 
     def listen(self):
+        os.utime(Log(self.plan.journal).heartbeat)
         if self._process.exitcode is not None:
             self.news["status"] = self._process.exitcode
 
@@ -74,6 +50,20 @@ class ForkedJob(Job):
             self._process.kill()
         self._process.join()
         os.utime(Log(self.plan.journal).heartbeat)
+
+
+@contextlib.contextmanager
+def preloaded(*modules):
+    """Fork from a process that has imported these too. Other tests must not find them loaded."""
+    server = multiprocessing.forkserver._forkserver
+    before = server._preload_modules
+    try:
+        server._stop()
+        server.set_forkserver_preload([*before, *modules])
+        yield
+    finally:
+        server._stop()
+        server.set_forkserver_preload(before)
 
 
 def forked_check(folder, *arguments, steps=20, quiet=True, **fields):

@@ -35,6 +35,11 @@ class Happening:
     optimizer: bool = False  # it holds an optimizer's state; a save, other things too
     time: float = 0.0
 
+    @property
+    def is_written_in_background(self) -> bool:
+        """On another thread; or in another process, as far as one can tell, since that makes no passes."""
+        return self.act in (Act.SAVE, Act.WRITE) and bool(self.path) and (self.background or not self.passes)
+
 
 @dataclass(frozen=True)
 class Passage:
@@ -56,11 +61,21 @@ class Arrival:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """A scheduler or a scaler."""
+
+    kind: str
+    created: tuple[Place, ...]
+    counters: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
 class Approach:
     """The way from a checkpoint, saved or loaded, to the next backward pass."""
 
     passes: int
     arrivals: tuple[Arrival, ...]
+    schedules: tuple[Schedule, ...] = ()  # at its end
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ class Launcher:
     ) -> Run:
         setup = setup or self.setup
         plan = self._prepare(name, steps, variation, window, in_order([*self.pins, *pins]), setup)
-        self._wait_for_another_second()
+        if setup.after is None:  # what a resumed run takes from the clock has shown in the stopped run
+            self._wait_for_another_second()
         environment = job_environment(plan, self._boot_folder, {**os.environ, **setup.variables})
         Log.create(plan.journal, written=os.path.join(plan.folder, "written"))
         run = None

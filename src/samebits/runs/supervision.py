@@ -13,9 +13,8 @@ import psutil
 
 from ..journal.log import Log
 from ..model.records import Record
-from ..model.resume import Act
 from ..model.runs import Ending
-from .checkpointing import read_happenings
+from .checkpointing import BackgroundSaves
 from .job import Job, is_local
 from .keeper import REMOTE_LAUNCHERS
 
@@ -25,7 +24,6 @@ IDLE_SECONDS = 60
 _LAGGARD_SECONDS = 20
 _BACKGROUND_START_SECONDS = 5
 _LOOK_SECONDS = 1
-_SAVE_START_SECONDS, _SAVE_QUIET_SECONDS = 20, 2.5
 # Less than these, since the last sign of work, is a launcher that only polls.
 _BUSY_CPU_SHARE, _BUSY_CPU_SECONDS, _BUSY_BYTES = 0.03, 0.2, 128 << 10
 
@@ -44,7 +42,8 @@ class Supervisor:
         self._work = (0.0, 0)
         self._unprobed_looks = 0
         self._exited = 0.0
-        self._saving: tuple[object, float] = (None, 0.0)
+        resume = job.plan.resume
+        self._saves = BackgroundSaves() if resume is not None and resume.stops and resume.background else None
 
     @property
     def waited(self) -> float:
@@ -59,7 +58,7 @@ class Supervisor:
             return Ending.PROBE_FAILED
         if self._has_exited(records):
             return Ending.EXITED
-        if self._is_done(records) and self._has_saved(records):
+        if self._is_done(records) and (self._saves is None or self._saves.are_over(records)):
             return Ending.STOPPED
         if now - self._last_look > _LOOK_SECONDS:
             self._last_look = now
@@ -101,17 +100,6 @@ class Supervisor:
         if self.on_their_way(records):
             return False
         return self.waited > _LAGGARD_SECONDS or not (ranks_are_missing or self._has_silent_sibling(done, records))
-
-    def _has_saved(self, records: Sequence[Record]) -> bool:
-        """A save in the background must have begun, and the job must have been quiet for a while since."""
-        resume = self._job.plan.resume
-        if resume is None or not (resume.stops and resume.background):
-            return True
-        seen = [happening for record in records for happening in read_happenings(record)]
-        is_awaited = not any(h.act in (Act.SAVE, Act.WRITE) and (h.background or not h.passes) for h in seen)
-        if (state := (len(seen), self._last_activity)) != self._saving[0]:
-            self._saving = state, time.monotonic()
-        return time.monotonic() - self._saving[1] > (_SAVE_START_SECONDS if is_awaited else _SAVE_QUIET_SECONDS)
 
     def _has_silent_sibling(self, done: Sequence[Record], records: Sequence[Record]) -> bool:
         """Without a process group, nothing says how many trainers there are. One may be slow to start."""

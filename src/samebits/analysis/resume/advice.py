@@ -74,11 +74,11 @@ _IN_FRAMEWORK = {
             "Give the DataLoader a generator of its own, and pass other generators to register_for_checkpointing()."
         ),
         "state-data": (
-            "Skip the batches done with accelerator.skip_first_batches(), after loader.set_epoch(epoch). For a shuffled "
-            "loader, pass DataLoaderConfiguration(use_seedable_sampler=True), or use_stateful_dataloader=True."
+            "Skip the batches done with accelerator.skip_first_batches(), after loader.set_epoch(epoch). For a "
+            "shuffled loader, pass DataLoaderConfiguration(use_seedable_sampler=True)."
         ),
         "state-scheduler": "Pass the scheduler to accelerator.prepare() or to register_for_checkpointing().",
-        "": "Keep it in an object with state_dict() and load_state_dict(), and pass that to register_for_checkpointing().",
+        "": "Give an object state_dict() and load_state_dict() for it, and pass that to register_for_checkpointing().",
     },
 }
 _HOW_TO_RESUME = {

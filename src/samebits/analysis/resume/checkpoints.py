@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import os
 import re
 from collections import defaultdict
@@ -69,15 +70,13 @@ def checkpoints_in(lead: Sequence[Happening], others: Sequence[Happening], steps
 
 
 def saves_in_background(happenings: Sequence[Happening]) -> bool:
-    """On another thread; or in another process, as far as one can tell, since that makes no passes."""
-    begins = min((happening.time for happening in happenings if happening.act is Act.SNAPSHOT), default=None)
-    writes = (happening for happening in happenings if happening.act in (Act.SAVE, Act.WRITE) and happening.path)
-    return begins is not None and any((w.background or not w.passes) and w.time >= begins for w in writes)
+    begins = min((happening.time for happening in happenings if happening.act is Act.SNAPSHOT), default=math.inf)
+    return any(happening.is_written_in_background and happening.time >= begins for happening in happenings)
 
 
 def background_files(happenings: Sequence[Happening]) -> tuple[Happening, ...]:
     """The last that was written in the background, and those beside it."""
-    written = [h for h in happenings if h.act in (Act.SAVE, Act.WRITE) and h.path and (h.background or not h.passes)]
+    written = [happening for happening in happenings if happening.is_written_in_background]
     files = _under_last_names(written, [happening for happening in happenings if happening.act is Act.MOVE])
     last = [file for file in files if file.act is Act.SAVE][-1:] or files[-1:]
     marked = [file for file in files if _FOLDER_MARKS.fullmatch(os.path.basename(file.path))]

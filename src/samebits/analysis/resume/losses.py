@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...model.findings import Finding, Fix, Location, LostState
 from ...model.records import Kind
-from ...model.resume import Mismatch, Part
+from ...model.resume import Approach, Mismatch, Part
 from ...model.sources import Place
 from ..explain import describe_slot, distinct_locations, relative_to
 from .advice import advice_for
@@ -152,3 +152,23 @@ def saving_and_loading(resumption: Resumption, restored: Sequence[Place] = ()) -
 
 def _at(places: Sequence[Place], note: str, base: str) -> Iterator[Location]:
     return (Location(relative_to(file, base), line, note) for file, line in places)
+
+
+def losses_to_come(ours: Approach, theirs: Approach, base: str) -> list[str]:
+    """Of a resume whose bits agree so far: the schedulers and scalers that stand elsewhere all the same."""
+    notes = []
+    for schedule in ours.schedules:
+        twins = [
+            other for other in theirs.schedules if (other.kind, other.created) == (schedule.kind, schedule.created)
+        ]
+        if twins and schedule not in twins:
+            now = dict(twins[-1].counters)
+            changes = ", ".join(
+                f"{key} is {now.get(key)}, not {value}" for key, value in schedule.counters if now.get(key) != value
+            )
+            where = "".join(f" made at {relative_to(file, base)}:{line}" for file, line in schedule.created)
+            notes.append(
+                f"The {schedule.kind}{where} is not restored ({changes}). That has not changed the bits within "
+                "these steps, but is likely to later. Save its state_dict(), or raise --steps to see."
+            )
+    return notes

@@ -7,7 +7,6 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...analysis.compare import pair_trainers
 from ...analysis.explain import distinct_locations, measure
 from ...analysis.gaps import gap_in
 from ...analysis.resume.joining import Comparison, rendezvous_of
@@ -15,9 +14,9 @@ from ...analysis.resume.losses import Loss, findings_for, first_to_differ, savin
 from ...model.errors import StoppedError
 from ...model.findings import Finding, Fix
 from ...model.records import Kind
-from ...model.resume import KEPT_STATE, Mending, Mismatch, Part, Rendezvous
+from ...model.resume import KEPT_STATE, Mending, Mismatch, Part
 from ...model.runs import Run
-from ...runs.checkpointing import read_approaches, read_mismatches
+from ...runs.checkpointing import read_mismatches
 from .search import fewest
 from .trials import Trial, Trials
 
@@ -59,7 +58,8 @@ class Proof:
                 shutil.rmtree(kept, ignore_errors=True)
 
     def _experiment(self) -> list[Finding]:
-        ours, theirs = self._rendezvous()
+        places = {rank: rendezvous_of(*ways) for rank, ways in self._trial.approaches().items()}
+        ours, theirs = (tuple((rank, pair[side]) for rank, pair in places.items()) for side in (0, 1))
         keeper = self._trials.run_through(Mending(self._checkpoint.passes, ours))
         _require_whole(keeper)
         self._mending = Mending(0, theirs, keeper.plan.records)
@@ -72,17 +72,6 @@ class Proof:
                 return self._unproved()
             cure = fewest(cure, self._cures)
             return self._proved(cure)
-
-    def _rendezvous(self) -> tuple[tuple[tuple[int, Rendezvous], ...], tuple[tuple[int, Rendezvous], ...]]:
-        assert self._trial.resumed is not None
-        ours, theirs = [], []
-        for stopped, resumed in pair_trainers(self._trial.stopped.trainers, self._trial.resumed.trainers):
-            ways = read_approaches(stopped).get(self._checkpoint.passes), read_approaches(resumed).get(0)
-            if ways[0] is not None and ways[1] is not None:
-                own, other = rendezvous_of(ways[0], ways[1])
-                ours.append((stopped.rank, own))
-                theirs.append((resumed.rank, other))
-        return tuple(ours), tuple(theirs)
 
     def _candidates(self) -> Iterator[list[str]]:
         """Ever larger sets of remedies. The first run also shows which there are."""
@@ -172,8 +161,9 @@ class Proof:
         whole = self._outcome(cure)
         assert whole is not None
         count = len(findings_for(losses, self._resumption, Fix("")))
-        what = "it" if count == 1 else f"it and {'the other finding' if count == 2 else 'the other findings'}'s state"
-        summary = f"With {what} put back, the resumed run agrees from step {self._checkpoint.step + 1} to {whole.last_step}. Without it, it differs."
+        what = "it" if count == 1 else "both" if count == 2 else f"all {count}"
+        steps = f"from step {self._checkpoint.step + 1} to {whole.last_step}"
+        summary = f"With {what} put back, the resumed run agrees {steps}. Without this, it differs."
         return findings_for(losses, self._resumption, Fix(summary, proved=True, runs=1))
 
     def _unproved(self) -> list[Finding]:

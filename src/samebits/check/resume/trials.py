@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...analysis.compare import differences
+from ...analysis.compare import differences, pair_trainers
 from ...analysis.gaps import gap_in
 from ...analysis.resume import advice, joining
 from ...analysis.resume.checkpoints import (
@@ -22,9 +22,9 @@ from ...analysis.resume.losses import Resumption, saving_and_loading
 from ...journal.log import Signature, signature_of, status_of
 from ...model.errors import StoppedError
 from ...model.findings import Finding
-from ...model.resume import Act, Happening, Mending, ResumePlan
+from ...model.resume import Act, Approach, Happening, Mending, ResumePlan
 from ...model.runs import Ending, Run
-from ...runs.checkpointing import read_happenings
+from ...runs.checkpointing import read_approaches, read_happenings
 from ...runs.launch import Launcher, Setup
 from ..request import Request
 
@@ -47,6 +47,19 @@ class Trial:
     comparison: joining.Comparison | None = None
     gap: Finding | None = None
     from_scratch: bool = False
+
+    def approaches(self) -> dict[int, tuple[Approach, Approach]]:
+        """By rank, the way on from the checkpoint in the stopped run and in the resumed run."""
+        assert self.resumed is not None and self.resumption is not None
+        found = {}
+        for stopped, resumed in pair_trainers(self.stopped.trainers, self.resumed.trainers):
+            ours, theirs = (
+                read_approaches(stopped).get(self.resumption.checkpoint.passes),
+                read_approaches(resumed).get(0),
+            )
+            if ours is not None and theirs is not None:
+                found[stopped.rank] = ours, theirs
+        return found
 
 
 def happenings_in(run: Run) -> tuple[list[Happening], list[Happening]]:

@@ -10,6 +10,7 @@ from ...analysis.gaps import gap_in
 from ...analysis.resume.advice import SAVE_SOONER
 from ...analysis.resume.checkpoints import Checkpoint, Moment, a_late_one, in_order_of_trial
 from ...analysis.resume.joining import Comparison
+from ...analysis.resume.losses import losses_to_come
 from ...model.errors import StoppedError
 from ...model.findings import Finding, Report, Verdict
 from ...model.resume import ResumePlan
@@ -105,7 +106,13 @@ def _report(trials: Trials, made: Sequence[Trial], cut_short: Finding | None) ->
     if gap := next(iter(gaps), cut_short):
         summary = f"{report.summary} But not all could be compared." if sound else "No resumed run could be compared."
         return dataclasses.replace(report, verdict=Verdict.INCONCLUSIVE, summary=summary, findings=(gap,), notes=())
-    return dataclasses.replace(report, caveat=_caveat(sound))
+    to_come = next(filter(None, (_losses_to_come(trial) for trial, _, _ in compared.values())), [])
+    return dataclasses.replace(report, caveat=_caveat(sound), notes=(*report.notes, *to_come))
+
+
+def _losses_to_come(trial: Trial) -> list[str]:
+    ways = trial.approaches()
+    return losses_to_come(*ways[min(ways)], trial.stopped.plan.working_directory) if ways else []
 
 
 def _how(comparison: Comparison) -> str:
@@ -139,7 +146,7 @@ def _caveat(sound: Sequence[Checkpoint]) -> str:
     first = "".join(
         f"No checkpoint {moment.value} was tried: the job saved none within these steps. " for moment in untried
     )
-    return f"{first}State that matters only later, as in a schedule with a distant milestone, can still be lost. For more, raise --steps."
+    return f"{first}State that matters only after these steps can still be lost. For more, raise --steps."
 
 
 def _not_even_a_rerun(launcher: Launcher, runs: Sequence[Run], run_count: int) -> Report:

@@ -19,6 +19,7 @@ from ...intercept.callers import TORCH, USER, kinds, stack
 from ...model.resume import Approach, Arrival, Note, Passage
 from .loaders import Loaders
 from .log import Log
+from .schedules import Schedules
 
 _KEPT_LINES = 200
 _MAX_LINES = 2_000_000  # beyond that, following them would slow the job too much
@@ -28,6 +29,7 @@ _MAX_ARRIVALS = 64
 class Follower:
     def __init__(self, log: Log, loaders: Loaders) -> None:
         self._log, self._loaders = log, loaders
+        self._schedules = Schedules()
         self.is_following = False
         self.on_line: Callable[[Passage, FrameType], None] = lambda *_: None
         self.on_model: Callable[[str, FrameType], None] = lambda *_: None
@@ -54,7 +56,8 @@ class Follower:
         if self.is_following:
             self.abandon()
             self._arrive("")
-            self._log.write(Note(approach=Approach(self._log.passes, tuple(self._arrivals.values()))))
+            approach = Approach(self._log.passes, tuple(self._arrivals.values()), self._schedules.standing())
+            self._log.write(Note(approach=approach))
 
     def abandon(self) -> None:
         if self.is_following:

@@ -15,6 +15,7 @@ import torch
 from ... import torch_private
 from ...model.resume import KEPT_STATE, Mending, Mismatch, Note, Part, Passage, Rendezvous
 from ...torch_private.loading import settle_buckets
+from ..recorder import rank_and_world_size
 from ..state import tensors_in
 from . import words
 from .approach import Follower
@@ -236,9 +237,3 @@ def _addresses(holders: Any) -> set[int]:
 def _put(piece: Piece, value: object) -> None:
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # another shape, say: then the run shows no cure
         piece.put(value)
-
-
-def rank_and_world_size() -> tuple[int | None, int | None]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return (int(os.environ["RANK"]), None) if "TORCHELASTIC_RUN_ID" in os.environ else (None, None)

@@ -17,6 +17,7 @@ from ...intercept.callers import USER, kinds
 from ...intercept.imports import when_imported
 from ...intercept.patching import wrap_function, wrap_method
 from ...model.sources import Place
+from . import schedules
 from .holders import GlobalGenerator
 from .log import Log, user_lines
 
@@ -29,11 +30,8 @@ class Origins:
         self.restored: dict[str, tuple[Place, ...]] = {}  # by global generator
 
     def install(self) -> None:
-        schedulers = torch.optim.lr_scheduler
-        for kind in (torch.nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, torch.utils.data.DataLoader):
+        for kind in (torch.nn.Module, torch.optim.Optimizer, *schedules.KINDS):
             wrap_method(kind, "__init__", self._build)
-        for scheduler in (schedulers.LRScheduler, schedulers.ReduceLROnPlateau, schedulers.SequentialLR):
-            wrap_method(scheduler, "__init__", self._build)
         self._watch("torch", torch, "manual_seed", "set_rng_state")
         self._watch("torch", torch.random, "manual_seed", "set_rng_state")
         self._watch("python", random, "seed", "setstate")

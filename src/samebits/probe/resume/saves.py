@@ -102,7 +102,7 @@ def _path_of(target: object) -> str:
     """Of a path, an open file, or DCP's reader or writer."""
     if not isinstance(target, str | bytes | os.PathLike):
         target = getattr(target, "name", None) or getattr(target, "path", None)
-    return os.path.abspath(os.fsdecode(target)) if isinstance(target, str | bytes | os.PathLike) else ""
+    return os.path.realpath(os.fsdecode(target)) if isinstance(target, str | bytes | os.PathLike) else ""
 
 
 def _is_pickling(frame: Any) -> bool:
