@@ -49,8 +49,8 @@ def check(folder, *command, options=(), **variables):
     return report
 
 
-def start_check(folder, *command, **variables):
-    arguments = [*SAMEBITS, "check", "--json", "--", *map(str, command)]
+def start_check(folder, *command, options=(), **variables):
+    arguments = [*SAMEBITS, "check", "--json", *options, "--", *map(str, command)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(arguments, cwd=folder, env={**os.environ, **variables}, **pipes)
 

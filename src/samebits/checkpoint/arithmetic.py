@@ -10,6 +10,7 @@ from .distance import Distance
 from .reading.tensors import Layout, item_size
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ON_ONE_THREAD = 32_768  # numbers. For more, torch uses threads, which on a busy machine is many times slower
 _PACKED = ("bits8", "bits16", "float4_e2m1fn_x2")  # their elements are not one number each
 
 
@@ -38,7 +39,13 @@ def text_of(data: bytes, dtype: str) -> str:
 
 
 def distance_between(first: bytes, second: bytes, dtype: str) -> Distance:
-    """Of two blocks of elements, of which at least one differs."""
+    """Of two blocks of elements."""
+    step = _ON_ONE_THREAD * item_size(dtype) // (2 if dtype.startswith("complex") else 1)
+    pairs = ((first[start : start + step], second[start : start + step]) for start in range(0, len(first), step))
+    return sum((_between_parts(ours, theirs, dtype) for ours, theirs in pairs if ours != theirs), Distance())
+
+
+def _between_parts(first: bytes, second: bytes, dtype: str) -> Distance:
     parts = 2 if dtype.startswith("complex") else 1
     size = item_size(dtype) // parts
     left, right = (torch.frombuffer(bytearray(data), dtype=_INTEGERS[size]) for data in (first, second))
@@ -59,9 +66,10 @@ def distance_between(first: bytes, second: bytes, dtype: str) -> Distance:
 def _between_floats(left: torch.Tensor, right: torch.Tensor, dtype: str) -> Distance:
     ours, theirs = (bits.view(getattr(torch, dtype)).double() for bits in (left, right))
     gaps = (ours - theirs).abs_()
-    largest: float | None = float(gaps.max())
-    odd = Distance(zeros=int(torch.count_nonzero((gaps == 0) & (left != right))))
-    if not math.isfinite(gaps.max()):
+    smallest, widest = map(float, gaps.aminmax())
+    largest: float | None = widest
+    odd = Distance(zeros=0 if smallest > 0 else int(torch.count_nonzero((gaps == 0) & (left != right))))
+    if not math.isfinite(widest):
         differs, nans = left != right, ours.isnan().char() + theirs.isnan().char()
         numbers = differs & (nans == 0)
         counts = (nans == 1, differs & (nans == 2), numbers & (ours.isinf() | theirs.isinf()))
