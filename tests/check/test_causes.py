@@ -5,8 +5,8 @@ import signal
 import sys
 import time
 
-import pytest
 from command_line import LOOP, check, samebits, start_check, wait_until, write
+from forked_job import forked_check
 
 from samebits.runs.reading import read_record
 
@@ -45,11 +45,10 @@ def test_what_no_pin_removes_is_unknown_and_nothing_is_proved(tmp_path):
     assert {"hash-seed", "seed-numpy", "one-thread"} <= set(second["ruled_out"])
 
 
-@pytest.mark.slow
 def test_a_fault_with_two_outcomes_needs_more_runs_and_the_limit_leaves_it_unproved(tmp_path):
     script = "import random, sys\nnoise = random.random()\ntrain(2, 1 + 0 * noise + ('run-2' in sys.argv[1]))"
     write(tmp_path / "train.py", LOOP, script)  # as if every trial had been lucky
-    report = check(tmp_path, sys.executable, "train.py", "{out}", options=["--max-launches", "9"])
+    report = forked_check(tmp_path, "{out}", max_launches=9)
     (finding,) = report["findings"]
     assert (report["launches"], finding["cause"]) == (9, "unknown")
     assert (finding["fix"]["proved"], finding["fix"]["runs"]) == (False, 5)
@@ -83,7 +82,6 @@ def test_pins_from_the_settings_make_it_same_in_two_launches(tmp_path):
     assert "the hash seed" not in report["coverage"]["provoked"]
 
 
-@pytest.mark.slow
 def test_tasks_that_take_each_others_jobs_are_no_difference(tmp_path):
     script = """
         import concurrent.futures, sys, threading, torch
@@ -98,8 +96,8 @@ def test_tasks_that_take_each_others_jobs_are_no_difference(tmp_path):
             list(pool.map(fit, range(2)))
     """
     write(tmp_path / "train.py", script)
-    assert check(tmp_path, sys.executable, "train.py", "{out}")["verdict"] == "inconclusive"
-    assert check(tmp_path, sys.executable, "train.py", "alike")["verdict"] == "same"
+    assert forked_check(tmp_path, "{out}")["verdict"] == "inconclusive"
+    assert forked_check(tmp_path, "alike")["verdict"] == "same"
 
 
 def test_an_unknown_pin_is_refused_with_the_nearest_name(tmp_path):
@@ -111,7 +109,7 @@ def test_an_unknown_pin_is_refused_with_the_nearest_name(tmp_path):
 def test_a_first_run_that_fills_a_cache_proves_no_pin(tmp_path):
     script = "import os\nif not os.path.exists('cache'): os.mkdir('cache'); torch.rand(1)\ntrain(2)"
     write(tmp_path / "train.py", LOOP, script)
-    (finding,) = check(tmp_path, options=["--keep", "cache"])["findings"]
+    (finding,) = forked_check(tmp_path, keep=[str(tmp_path / "cache")])["findings"]
     assert (finding["cause"], finding["fix"], "Only the first run" in finding["summary"]) == ("unknown", None, True)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from command_line import LOCATE, LOOP, SAMEBITS, check, samebits, write
+from forked_job import forked_check
 
 from samebits.check.request import Request
 from samebits.check.session import run_check
@@ -71,14 +72,14 @@ def test_a_batch_from_loader_workers_is_located_at_the_loop(tmp_path):
 
 def test_runs_that_end_at_different_steps_are_different(tmp_path):
     write(tmp_path / "train.py", LOOP, "import sys; train(3 + ('run-2' in sys.argv[1]))")
-    report = check(tmp_path, sys.executable, "train.py", "{out}", options=["--max-launches", "2"])
+    report = forked_check(tmp_path, "{out}", max_launches=2)
     assert (report["verdict"], report["steps"], report["findings"][0]["step"]) == ("different", 3, 4)
 
 
 def test_runs_that_agree_despite_other_thread_counts_are_not_trusted(tmp_path):
     script = "import sys; torch.set_num_threads(1 + ('/run-2' in sys.argv[1])); train(2 + ('/run-3' in sys.argv[1]))"
     write(tmp_path / "train.py", LOOP, script)
-    report = check(tmp_path, sys.executable, "train.py", "{out}", options=["--max-launches", "4"])
+    report = forked_check(tmp_path, "{out}", max_launches=4)
     assert (report["verdict"], report["launches"]) == ("different", 3)
 
 
@@ -101,7 +102,7 @@ def test_tasks_that_a_pool_hands_out_in_another_order_are_no_difference(tmp_path
 
 def test_a_difference_that_the_trace_does_not_repeat_names_no_op(tmp_path):
     write(tmp_path / "train.py", LOOP, "import sys; train(2, 1 + ('/run-2' in sys.argv[1]))")
-    report = check(tmp_path, sys.executable, "train.py", "{out}", options=["--max-launches", "6"])
+    report = forked_check(tmp_path, "{out}", max_launches=6)
     finding = report["findings"][0]
     assert (report["verdict"], finding["step"], finding["op"], finding["locations"]) == ("different", 1, None, [])
     assert "traced runs all agreed" in finding["summary"]

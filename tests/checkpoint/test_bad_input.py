@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 from samebits.checkpoint.diff import diff_checkpoints
 from samebits.model.errors import FormatError, PickledObjectError, UsageError
+from samebits.model.findings import Report
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 STATE = {"weight": torch.arange(6.0).reshape(2, 3), "bias": torch.ones(2)}
@@ -77,13 +78,15 @@ def test_any_damage_gives_a_report_or_our_own_error(tmp_path, writer):
     for name in ("whole", "damaged"):
         WRITERS.get(writer, lambda state, path: dcp.save(state, checkpoint_id=path))(STATE, tmp_path / name)
     file = tmp_path / "damaged" / ".metadata" if writer == "dcp" else tmp_path / "damaged"
-    data, choices, verdicts = file.read_bytes(), random.Random(0), set()
+    data, choices, outcomes = file.read_bytes(), random.Random(0), set()
     for _ in range(150):
         place = choices.randrange(len(data))
         file.write_bytes(data[:place] + choices.randbytes(1) + data[place + 1 :])
-        with contextlib.suppress(FormatError):
-            verdicts.add(diff_checkpoints(str(tmp_path / "whole"), str(tmp_path / "damaged")).verdict.value)
-    assert "different" in verdicts
+        try:
+            outcomes.add(type(diff_checkpoints(str(tmp_path / "whole"), str(tmp_path / "damaged"))))
+        except FormatError:
+            outcomes.add(FormatError)
+    assert outcomes == {Report, FormatError}
 
 
 def itself():
