@@ -55,10 +55,10 @@ class Kernel:
         """Use another instruction set, if the processor has it."""
         return bool(self._library.samebits_select_isa(name.encode()))
 
-    def sum_spans(self, spans: Sequence[int], threads: int) -> list[int]:
-        """The keyed sum of each span. `spans` is flat: address, size in bytes, position, and so on."""
+    def sum_spans(self, spans: Sequence[int], threads: int, addends: array[int] | None = None) -> list[int]:
+        """The keyed sum of each span, plus its addend. `spans` is flat: address, size in bytes, position, and so on."""
         table = array("Q", spans)
-        sums = array("Q", bytes(8 * (len(table) // 3)))
+        sums = array("Q", addends or bytes(8 * (len(table) // 3)))
         self._library.samebits_sum_spans(table.buffer_info()[0], len(sums), sums.buffer_info()[0], threads, self._pool)
         return sums.tolist()
 

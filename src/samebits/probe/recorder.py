@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import sys
 import threading
 import traceback
 from dataclasses import asdict, replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import torch_private
 from ..fingerprints import native
+from ..fingerprints.quick import ordinary_fingerprints
 from ..fingerprints.tensors import has_data, is_plain
 from ..fingerprints.values import Batch
 from ..intercept import tasks
@@ -27,6 +30,7 @@ from .writer import Writer
 if TYPE_CHECKING:
     from .tracer import Tracer
 
+_name, _value = itemgetter(0), itemgetter(1)
 _SAMPLE_ELEMENTS = 4096
 _DRIFT_TENSORS, _DRIFT_ELEMENTS = 8, 256
 _DRIFT_EVERY = 32  # a run may end at any step, so each early one is sampled, and after that one in so many
@@ -38,12 +42,14 @@ class Reading:
     """Fingerprints taken at one moment. Those of GPU tensors stay there until they are asked for."""
 
     def __init__(self, groups: dict[Kind, Named]) -> None:
-        self.names = [(kind, tuple([name for name, _ in named])) for kind, named in groups.items()]
+        self.names = [(kind, tuple(map(_name, named))) for kind, named in groups.items()]
         self.samples: dict[str, torch.Tensor] = {}
-        self._batch = Batch(observing=True)
-        self._fingerprints: list[int] | None = None
-        self._batch.add_all([value for named in groups.values() for _, value in named])
-        self._batch.read()
+        values = list(map(_value, itertools.chain.from_iterable(groups.values())))
+        self._fingerprints = ordinary_fingerprints(values)
+        if self._fingerprints is None:
+            self._batch = Batch(observing=True)
+            self._batch.add_all(values)
+            self._batch.read()
 
     def fingerprints(self) -> list[int]:
         if self._fingerprints is None:

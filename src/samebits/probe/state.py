@@ -25,7 +25,7 @@ def optimizer_state(optimizer: torch.optim.Optimizer, census: Census) -> Named:
     return [
         (f"{name}/{key}", value)
         for name, state in states
-        for key, value in (state.items() if isinstance(state, Mapping) else [("state", state)])
+        for key, value in (state.items() if isinstance(state, (dict, Mapping)) else [("state", state)])
     ]
 
 

@@ -1,0 +1,49 @@
+"""A short cut for the state of training, which is mostly a long list of ordinary tensors in host memory."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from operator import add, attrgetter, le
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from . import native
+from .definition import header
+
+_TYPES = {Tensor, torch.nn.Parameter}
+# Neither quantized nor complex, so none has a pending conjugation.
+_DTYPES = {
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+    torch.uint8,
+    torch.bool,
+}
+_dtype, _shape, _nbytes, _is_cpu = map(attrgetter, ("dtype", "shape", "nbytes", "is_cpu"))
+
+
+def ordinary_fingerprints(values: Sequence[Any]) -> list[int] | None:
+    """None if any value needs more care. No loop runs in Python, and nothing is kept from call to call."""
+    if native.KERNEL is None or not values or not _TYPES.issuperset(map(type, values)):
+        return None
+    try:
+        if not all(map(_is_cpu, values)) or not _DTYPES.issuperset(dtypes := list(map(_dtype, values))):
+            return None
+        storages = list(map(Tensor.untyped_storage, values))
+        starts = list(map(UntypedStorage.data_ptr, storages))
+        addresses, sizes = list(map(Tensor.data_ptr, values)), list(map(_nbytes, values))
+        fit = map(le, map(add, addresses, sizes), map(add, starts, map(UntypedStorage.nbytes, storages)))
+        if not (all(starts) and all(fit) and all(map(Tensor.is_contiguous, values))) or any(map(Tensor.is_neg, values)):
+            return None
+        headers = array("Q", map(header, dtypes, map(_shape, values)))
+    except RuntimeError:  # sparse, nested, or without storage
+        return None
+    spans = [0] * (3 * len(values))
+    spans[0::3], spans[1::3] = addresses, sizes
+    return native.KERNEL.sum_spans(spans, torch.get_num_threads(), headers)
