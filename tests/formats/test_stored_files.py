@@ -12,6 +12,7 @@ from samebits import fingerprint
 from samebits.model.errors import FormatError
 from samebits.model.records import Kind
 from samebits.runs.reading import read_record, read_samples, read_trace
+from samebits.runs.recording import read_recording
 from samebits.runs.store import Store
 
 SAMPLES = Path(__file__).parent / "1"
@@ -33,6 +34,22 @@ def test_a_record_of_format_1():
         ("/project/train.py", 6),
         "Linear",
         3,
+    )
+
+
+def test_a_recording_of_format_2():
+    recording = read_recording(SAMPLES.with_name("2") / "two-ranks.rec")
+    assert ([record.rank for record in recording.trainers], recording.last_step, recording.cut_off) == (
+        [0, 1],
+        3,
+        False,
+    )
+    assert recording.platform.versions["torch"].startswith("2.13") and recording.platform.signature["cpu"]["matmul"]
+    steps = recording.trainers[1].steps
+    assert steps[0].by_slot()[Kind.WEIGHT, "weight"] == fingerprint(torch.ones(1, 2)).value
+    assert (steps[1].loss, steps[3].by_slot()[Kind.OPTIMIZER, "bias/step"]) == (
+        5.0,
+        fingerprint(torch.tensor(3.0)).value,
     )
 
 

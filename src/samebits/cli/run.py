@@ -19,8 +19,6 @@ from ..runs.real_job import exit_as, give_way, run_until_done, warn_at_end
 from .output import pin_option
 from .settings import load_settings
 
-_WHY_NO_STEP = "no training step was seen. To find out why, put the command after: samebits check --"
-
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--record", metavar="FILE", help="Record every step of every rank in FILE.")
@@ -51,7 +49,7 @@ def run(command: tuple[str, ...], record: str | None, steps: int | None, **flags
             _run_for(steps, command, pins, target)
             return
         if os.path.isfile(target):
-            warn_at_end(lambda: has_content(target), f"samebits: nothing is recorded in {record}: {_WHY_NO_STEP}")
+            warn_at_end(lambda: has_content(target), f"samebits: {_nothing_recorded(target)}")
         give_way(command, _environment(pins, RealJob(target, _launch()) if target else None))
 
 
@@ -65,7 +63,7 @@ def _run_for(steps: int, command: Sequence[str], pins: Sequence[str], record: st
         _say(f"the job was ended after step {steps}.")
         return
     if os.path.isfile(record) and not has_content(record):
-        _say(f"nothing is recorded in {record}: {_WHY_NO_STEP}")
+        _say(_nothing_recorded(record))
     exit_as(status)
 
 
@@ -86,6 +84,13 @@ def _environment(pins: Sequence[str], job: RealJob | None) -> dict[str, str]:
     if not pins and job is None:
         return dict(os.environ)
     return {**pinned_environment(pins, os.path.dirname(boot_file()), os.environ), **(job.variables() if job else {})}
+
+
+def _nothing_recorded(record: str) -> str:
+    return (
+        f"nothing is recorded in {os.path.relpath(record)}. If the job does train and the disk has room, "
+        "`samebits check -- COMMAND` tells why its steps are not seen."
+    )
 
 
 def _launch() -> str:

@@ -62,7 +62,7 @@ class JobWriter(Writer):
         with self._lock:
             self._take_frames(data)
             if self._appender is not None:
-                self._append(b"", is_last=True)
+                self._append(b"", is_last=data.startswith(Frame.EXIT))
 
     def write_step(
         self, frames: bytes, number: int, names: Names, fingerprints: list[int], loss: float, threads: int

@@ -7,13 +7,13 @@ import contextlib
 import gc
 import io
 import os
-import sys
 import threading
 
 from ..model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
 
 _RANKS_SECONDS = 60
 _POLL_SECONDS = 0.05
+_FIRST_PROCESS = os.getpid()
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -29,6 +29,8 @@ class Stopper:
             self._path = ""
 
     def end(self) -> None:
+        if not threading.main_thread().is_alive() and threading.current_thread() is threading.main_thread():
+            return  # it is exiting anyway, which is when the last update by hand is noticed
         with self._ending:
             with contextlib.suppress(Exception):
                 _wait_for_ranks()
@@ -80,16 +82,10 @@ def _wait_for_ranks() -> None:
 def _wind_down() -> None:
     """What Python does at exit: it lets threads finish, such as one that saves, and runs the exit handlers."""
     _flush_files()
-    multiprocessing = sys.modules.get("multiprocessing")
-    is_forked = multiprocessing and multiprocessing.parent_process() and "__mp_main__" not in _main_name()
     if threading.current_thread() is threading.main_thread():
         threading._shutdown()  # type: ignore[attr-defined]
-        if not is_forked:  # its handlers are its parent's
+        if os.getpid() == _FIRST_PROCESS:  # a forked child's handlers are its parent's
             atexit._run_exitfuncs()
-
-
-def _main_name() -> str:
-    return str(getattr(sys.modules.get("__main__"), "__name__", ""))
 
 
 def _flush_files() -> None:

@@ -107,6 +107,11 @@ def _is_done(signals: str) -> bool:
         return False
     stepping = {int(name) for name in times if name.isdigit()}
     alive = {process.pid for process in psutil.Process().children(recursive=True) if _is_running(process)}
+    for pid in done - alive:  # another's child, as under srun: without its file, it exits by itself
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(signals, str(pid)))
+    if not done & alive:
+        return False
     quiet = time.time() - max(times.values())
     if (stepping - done) & alive:
         return quiet > _LAGGARD_SECONDS + WIND_DOWN_SECONDS  # then it waits for one that is done

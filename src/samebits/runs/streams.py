@@ -60,6 +60,12 @@ class Stream:
             raise FormatError(f"{self.record.path} is damaged at byte {offset}") from error
         return Step(number, slots, fingerprints, loss, channel.threads, task=self.tasks.get(number))
 
+    def compared(self, number: int) -> tuple[int, bytes]:
+        """What a step's check is made from: the seed that stands for the names, and the fingerprints as stored."""
+        offset = self.offsets[number - self.first_step]
+        channel = self.channels[os.pread(self.file.fileno(), KEY_BYTES, offset)]
+        return channel.seed, os.pread(self.file.fileno(), 8 * channel.compared, offset + KEY_BYTES)
+
     def steps_holding(self, fingerprint: int) -> list[int]:
         """The steps that may have this fingerprint, found without decoding them."""
         needle, size = struct.pack("<Q", fingerprint), KEY_BYTES + max(c.body.size for c in self.channels.values())
