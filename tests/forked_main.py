@@ -24,6 +24,8 @@ def run_job(plan):
     sys.path.insert(0, plan.working_directory)
     callers.kinds[__file__] = callers.PYTHON
     torch.save = lambda *args, **kwargs: torch.serialization.save(*args, **kwargs)  # which the probe guards
+    if module := sys.modules.get("safetensors.torch"):
+        module.serialize_file = lambda *args, **kwargs: sys.modules["safetensors"].serialize_file(*args, **kwargs)
     start(plan.path)
     try:
         runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")

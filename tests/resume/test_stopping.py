@@ -112,7 +112,7 @@ def test_a_resume_that_fails_shows_its_error(tmp_path):
 
 def test_a_job_that_fails_rerun_is_told_that_first(tmp_path):
     script(tmp_path, load=f"data += int.from_bytes(os.urandom(2), 'big') / 1e5\n{LOAD}")
-    report = resume(tmp_path, max_launches=2)
+    report = resume(tmp_path, max_launches=3)
     assert (report["guarantee"], report["verdict"], report["findings"][0]["step"]) == ("resume", "different", 1)
     assert report["summary"].startswith("The job fails rerun")
 

@@ -32,7 +32,7 @@ _PARTS = {
     Part.BUCKETS: ("state-other", "The order in which {holder} sums gradients is"),
     Part.ATTRIBUTE: ("state-other", ""),
     Part.VARIABLE: ("state-other", ""),
-    Part.BATCHES: ("state-data", "The position of {holder} is"),
+    Part.BATCHES: ("state-data", "The state of {holder} is"),
     Part.POSITION: ("state-data", "The position in {holder} is"),
 }
 _TOLD_BY_EFFECT = (Part.ATTRIBUTE, Part.VARIABLE)
@@ -118,7 +118,7 @@ def _subject(mismatches: Sequence[Mismatch]) -> str:
 def _detail(mismatch: Mismatch, resumption: Resumption) -> str:
     if mismatch.part in (Part.BATCHES, Part.POSITION):
         if resumption.first_batch is None:
-            return "the resumed run begins with a batch that the uninterrupted run did not have"
+            return "the first batch is shuffled or augmented otherwise, for the uninterrupted run never had it"
         if resumption.first_batch == resumption.checkpoint.step + 1:
             return "the resumed run begins with the right batch, but later ones differ"
         return f"the resumed run begins with the batch of step {resumption.first_batch}"

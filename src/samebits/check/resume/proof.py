@@ -15,7 +15,7 @@ from ...model.errors import StoppedError
 from ...model.findings import Finding, Fix
 from ...model.records import Kind
 from ...model.resume import KEPT_STATE, Mending, Mismatch, Part
-from ...model.runs import Run
+from ...model.runs import Ending, Run
 from ...runs.checkpointing import read_mismatches
 from .search import fewest
 from .trials import Trial, Trials
@@ -134,15 +134,13 @@ class Proof:
         mending = dataclasses.replace(self._mending, put=tuple(put), leave=tuple(leave), behind=skipped)
         steps = self._trials.steps - self._checkpoint.step + skipped
         run = self._trials.resume(self._stopped, "mended run", steps, mending)
-        for record in () if self._mismatches else run.records:  # later runs show what their remedies have done
-            for mismatch in read_mismatches(record):
-                self._note(mismatch, record.rank)
+        seen = [(mismatch, record.rank) for record in run.records for mismatch in read_mismatches(record)]
+        for mismatch, rank in () if self._mismatches else seen:  # later runs show what their remedies have done
+            self._note(mismatch, rank)
+        if not seen or run.ending is not Ending.EXITED:  # then a failure is not the doing of a remedy
+            _require_whole(run)
         comparison = self._trials.compare(run, self._checkpoint.step, skipped)
-        if gap := gap_in(run):
-            self._trials.launcher.require_budget(0)
-            if "probe failed" in gap.summary:
-                self.notes.append(gap.summary)
-        return None if gap and not comparison.found else comparison
+        return None if gap_in(run) and not comparison.found else comparison
 
     def _note(self, mismatch: Mismatch, rank: int) -> None:
         self._mismatches.setdefault(mismatch.remedy, mismatch)
@@ -155,11 +153,11 @@ class Proof:
         for remedy in list(cure):
             if self._cures(others := [other for other in cure if other != remedy]):
                 cure = others
-        if not self._cures(cure):
-            return self._unproved()
-        losses = [self._loss(remedy, self._outcome([r for r in cure if r != remedy])) for remedy in cure]
         whole = self._outcome(cure)
-        assert whole is not None
+        without = {remedy: self._outcome([other for other in cure if other != remedy]) for remedy in cure}
+        if whole is None or not self._cures(cure) or None in without.values():  # a crash shows no need
+            return self._unproved()
+        losses = [self._loss(remedy, outcome) for remedy, outcome in without.items()]
         count = len(findings_for(losses, self._resumption, Fix("")))
         what = "it" if count == 1 else "both" if count == 2 else f"all {count}"
         steps = f"from step {self._checkpoint.step + 1} to {whole.last_step}"
@@ -168,10 +166,13 @@ class Proof:
 
     def _unproved(self) -> list[Finding]:
         """State that is plainly lost is named all the same. Then comes what is known of the rest."""
-        differing = [m for m in self._mismatches.values() if m.remedy not in (*self._idle, *_DATA)]
+        differing = [
+            m for m in self._mismatches.values() if m.remedy not in (*self._idle, *self._unused_generators(), *_DATA)
+        ]
         evident = [self._loss(m.remedy, None) for m in differing if m.part in _EVIDENT]
         first_batch = self._resumption.first_batch
-        if first_batch not in (None, self._checkpoint.step + 1):
+        may_be_shuffled = not self._mismatches or any(m.part is Part.GENERATOR for m in differing)
+        if first_batch not in (None, self._checkpoint.step + 1) and not may_be_shuffled:
             evident.append(Loss(Mismatch("", Part.POSITION, "the data"), (), self._plain))
         fix = Fix("Not proved: it plainly differs after the resume, but no run with it put back agreed.")
         if evident:

@@ -186,7 +186,7 @@ def _named(values: dict[Any, Any], part: Part, owned: Collection[int], assign: C
     for name, value in values.items():
         if is_weight(value):
             yield from _weight(str(name), value) if id(value) not in owned else ()
-        elif not isinstance(value, str | bytes) and is_plain_value(value, owned):
+        elif type(value) not in (str, bytes) and is_plain_value(value, owned):
             yield Piece(part, str(name), value, functools.partial(_replace, value, assign, name), str(name))
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import random
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,30 +27,37 @@ class Origins:
         self._log = log
         self._built: dict[int, tuple[weakref.ref[Any], tuple[Place, ...]]] = {}
         self._seeded: dict[str, tuple[Place, ...]] = {}
+        self._set_aside: deque[object] = deque(maxlen=64)  # setting one of these again only hides some draws
         self.restored: dict[str, tuple[Place, ...]] = {}  # by global generator
 
     def install(self) -> None:
         for kind in (torch.nn.Module, torch.optim.Optimizer, *schedules.KINDS):
             wrap_method(kind, "__init__", self._build)
-        self._watch("torch", torch, "manual_seed", "set_rng_state")
-        self._watch("torch", torch.random, "manual_seed", "set_rng_state")
-        self._watch("python", random, "seed", "setstate")
-        when_imported("numpy.random", lambda module: self._watch("numpy", module, "seed", "set_state"))
+        self._watch("torch", torch, "manual_seed", "get_rng_state", "set_rng_state")
+        self._watch("torch", torch.random, "manual_seed", "get_rng_state", "set_rng_state")
+        self._watch("python", random, "seed", "getstate", "setstate")
+        when_imported("numpy.random", lambda module: self._watch("numpy", module, "seed", "get_state", "set_state"))
 
     def _build(self, original: Callable[..., None], built: object, /, *args: Any, **kwargs: Any) -> None:
         original(built, *args, **kwargs)
         self._built[id(built)] = weakref.ref(built), user_lines(building=built)
 
-    def _watch(self, generator: str, module: types.ModuleType, seed: str, restore: str) -> None:
-        def call(
-            places: dict[str, tuple[Place, ...]], original: Callable[..., Any], /, *args: Any, **kwargs: Any
-        ) -> Any:
-            if not self._log.is_muted:
-                places[generator] = user_lines()
+    def _watch(self, generator: str, module: types.ModuleType, *names: str) -> None:
+        def seed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._seeded[generator] = user_lines()
             return original(*args, **kwargs)
 
-        wrap_function(module, seed, functools.partial(call, self._seeded))
-        wrap_function(module, restore, functools.partial(call, self.restored))
+        def get_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._set_aside.append(original(*args, **kwargs))
+            return self._set_aside[-1]
+
+        def set_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not self._log.is_muted and args and not any(args[0] is state for state in self._set_aside):
+                self.restored[generator] = user_lines()
+            return original(*args, **kwargs)
+
+        for name, around in zip(names, (seed, get_state, set_state), strict=True):
+            wrap_function(module, name, around)
 
     def of_object(self, holder: object, parent: object, name: object) -> tuple[Place, ...]:
         """`parent` has it under `name`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import weakref
 from collections import deque
 from collections.abc import Collection
 from typing import Any
@@ -28,6 +29,8 @@ def is_plain_value(value: object, owned: Collection[int]) -> bool:
     waiting, items, size = [(value, 0)], 0, 0
     while waiting:
         item, depth = waiting.pop()
+        if type(item) in weakref.ProxyTypes:
+            return False
         if isinstance(item, torch.Tensor):
             if not is_plain(item) or not has_data(item) or address_of(item) in owned or is_weight(item):
                 return False
@@ -45,8 +48,8 @@ def is_plain_value(value: object, owned: Collection[int]) -> bool:
     return size <= _MAX_BYTES
 
 
-def is_weight(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+def is_weight(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and value.requires_grad and value.is_leaf
 
 
 def local_part(value: Any) -> Any:

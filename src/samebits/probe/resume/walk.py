@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -59,9 +61,10 @@ def walk(roots: Mapping[str, Any]) -> list[Found]:
         while waiting and len(found) < _MAX_OBJECTS:
             found.append(here := waiting.popleft())
             for key, child in _children(here.holder).items() if len(here.path) <= _MAX_DEPTH else ():
-                if id(child) not in seen and _may_hold_state(child):
+                if id(child) not in seen:
                     seen.add(id(child))
-                    waiting.append(_step(here, key, child))
+                    with contextlib.suppress(Exception):  # a lazy object can fail even when asked for its class
+                        waiting += [_step(here, key, child)] if _may_hold_state(child) else []
     return _without_repeats(found)
 
 
@@ -91,6 +94,8 @@ def _is_namespace(holder: object) -> bool:
 
 def _may_hold_state(value: object) -> bool:
     """A plain value is a piece of whatever holds it."""
+    if type(value) in weakref.ProxyTypes or value is None:
+        return False
     if isinstance(value, (*_LEAVES, types.ModuleType, torch_private.Tensor)):
         return False
     return not is_plain_value(value, ()) or (isinstance(value, dict | list) and _has_tensor(value))
