@@ -43,6 +43,13 @@ class Side:
                     if not uncovered:
                         return
 
+    def collective_behind(self, op: Op) -> Op | None:
+        """The collective, if this op is its backend copying the result out of a private buffer, as gloo does."""
+        if op.operator.name != "aten.copy_" or not op.inputs or next(self.writers(op.inputs[0], op), None):
+            return None
+        previous = next(self.writers(op.outputs[0], op), None)
+        return previous[0] if previous and previous[0].operator.role is Role.COLLECTIVE else None
+
     def selections(self, operand: Operand, reader: Op) -> Iterator[Op]:
         """The views, latest first, through which `reader` may have got its part of a storage."""
         indices = self._selections.get(operand.storage, [])

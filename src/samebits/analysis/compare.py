@@ -11,6 +11,8 @@ from ..model.records import DECISIVE, UNNAMED, Kind, Record, Slot, Step
 
 Pair = tuple[Record, Record]
 
+_AUXILIARY = (Kind.BUFFER, Kind.OPTIMIZER)  # these matter only through what they do to the loss and the weights
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -56,20 +58,23 @@ def _by_rank(records: Sequence[Record]) -> dict[int, list[Record]]:
     return groups
 
 
-def differences(first: Sequence[Record], second: Sequence[Record]) -> list[Difference]:
-    """Each trainer's first difference within the steps that both runs did, earliest first."""
+def differences(first: Sequence[Record], second: Sequence[Record], *, edited: bool = False) -> list[Difference]:
+    """Each trainer's first difference within the steps that both runs did, earliest first.
+
+    If the program may have been `edited` between the runs, its tensors may have other names.
+    """
     workers = sorted({r.trainer.worker for r in first if r.trainer and r.trainer.rank is None})
     found = []
     for pair in pair_trainers(first, second):
         trainer = pair[0].trainer
         # Spawned workers without a process group are numbered in the order of their start.
         rank = workers.index(trainer.worker) if trainer and trainer.rank is None else pair[0].rank
-        if difference := first_difference(pair, rank):
+        if difference := first_difference(pair, rank, edited=edited):
             found.append(difference)
     return sorted(found, key=lambda difference: (difference.step, difference.rank))
 
 
-def first_difference(pair: Pair, rank: int = 0) -> Difference | None:
+def first_difference(pair: Pair, rank: int = 0, *, edited: bool = False) -> Difference | None:
     companions = _Companions()
     for steps in _common_steps(pair):
         drifted = [] if tasks_overlap(pair) else companions.drifted(*steps)  # then other tasks' models are in flux
@@ -78,7 +83,9 @@ def first_difference(pair: Pair, rank: int = 0) -> Difference | None:
         ours, theirs = steps[0].by_slot(), steps[1].by_slot()
         differing = [slot for slot in {**ours, **theirs} if ours.get(slot) != theirs.get(slot)]
         decisive = [slot for slot in differing if slot.kind in DECISIVE]
-        if _only_renamed(decisive, ours, theirs):
+        if edited:
+            decisive = _beyond_edits(decisive, ours, theirs)
+        elif _only_renamed(decisive, ours, theirs):
             decisive = []
         decisive += drifted
         if decisive:
@@ -146,6 +153,39 @@ def _only_renamed(slots: Sequence[Slot], ours: dict[Slot, int], theirs: dict[Slo
         return False
     first, second = (Counter((slot.kind, run[slot]) for slot in slots if slot in run) for run in (ours, theirs))
     return first == second
+
+
+def _beyond_edits(slots: Sequence[Slot], ours: dict[Slot, int], theirs: dict[Slot, int]) -> list[Slot]:
+    """Without tensors that were only renamed, and without extra state that one program keeps, such as a mask."""
+    left: set[Slot] = set()
+    for kind in {slot.kind for slot in slots}:
+        groups = [[slot for slot in slots if slot.kind is kind and slot in run] for run in (ours, theirs)]
+        if set(groups[0]) != set(groups[1]) or all(slot.name.startswith(UNNAMED) for slot in groups[0]):
+            groups = [_unmatched(groups[0], ours, groups[1], theirs), _unmatched(groups[1], theirs, groups[0], ours)]
+        if all(groups) or kind not in _AUXILIARY:
+            left.update(*groups)
+    return [slot for slot in slots if slot in left]
+
+
+def _unmatched(slots: list[Slot], values: dict[Slot, int], others: list[Slot], theirs: dict[Slot, int]) -> list[Slot]:
+    spare = Counter(theirs[slot] for slot in others)
+    unmatched = []
+    for slot in slots:
+        spare[values[slot]] -= 1
+        if spare[values[slot]] < 0:
+            unmatched.append(slot)
+    return unmatched
+
+
+def edits_in_names(pair: Pair) -> tuple[list[Slot], list[Slot]]:
+    """Of runs that agree: the weights and buffers that have another name, and the state that only one of them has."""
+    steps = next((steps for steps in _common_steps(pair) if steps[0].number), None)
+    if steps is None:
+        return [], []
+    ours, theirs = steps[0].by_slot(), steps[1].by_slot()
+    own = [[s for s in run if s.kind in DECISIVE and ours.get(s) != theirs.get(s)] for run in (ours, theirs)]
+    extra = _unmatched(own[0], ours, own[1], theirs) + _unmatched(own[1], theirs, own[0], ours)
+    return [slot for slot in own[1] if slot not in extra and slot.kind in (Kind.WEIGHT, Kind.BUFFER)], extra
 
 
 def steps_compared(first: Sequence[Record], second: Sequence[Record]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..model.findings import Finding, Location, Size
 from ..model.records import DECISIVE, Kind, Slot
@@ -80,7 +81,7 @@ def located(difference: Difference, origin: Origin, ranks: Sequence[int] | None,
     op = origin.op
     summary, advice = _WORDS[origin.how]
     is_mark = op.operator.role is Role.MARK
-    values = " against ".join(_shorten(side.scalars[1:-1]) for side in (op, origin.partner) if side is not None)
+    values = " against ".join(shorten(side.scalars[1:-1]) for side in (op, origin.partner) if side is not None)
     reader = "the step was recorded" if is_mark else f"{op.operator.name} read it"
     summary = summary.format(op="The step" if is_mark else op.operator.name, values=values, reader=reader)
     threads = [step.threads for step in difference.steps]
@@ -104,6 +105,12 @@ def located(difference: Difference, origin: Origin, ranks: Sequence[int] | None,
 
 
 def unlocated(found: Sequence[Difference], trainers: int, size: Size, reason: str) -> Finding:
+    finding = from_records(found, trainers, size)
+    advice = "Check again: a difference that comes and goes may show in the next trace."
+    return replace(finding, summary=f"{finding.summary} No op was found, because {reason}.", advice=advice)
+
+
+def from_records(found: Sequence[Difference], trainers: int, size: Size) -> Finding:
     """What the records alone can say."""
     first = found[0]
     local = [d.rank for d in found if d.step == first.step and any(slot.kind is Kind.LOSS for slot in d.slots)]
@@ -111,28 +118,25 @@ def unlocated(found: Sequence[Difference], trainers: int, size: Size, reason: st
     summary = f"The first to differ is {describe_slot(first.slots[0])}."
     if any(slot.kind is Kind.BATCH for slot in first.evidence):
         summary += " The model's input differs too."
-    advice = "Check again: a difference that comes and goes may show in the next trace."
-    return Finding(
-        "unknown", f"{summary} No op was found, because {reason}.", first.step, ranks, size=size, advice=advice
-    )
+    return Finding("unknown", summary, first.step, ranks, size=size)
 
 
 def _locations(origin: Origin, base: str) -> Iterator[Location]:
     note = "forward call of this backward op" if origin.op.site.backward else None
-    own = _lines_of(origin.op, base, note)
+    own = lines_of(origin.op, base, note)
     yield from own[:1]
     if origin.writer is not None:
-        yield from _lines_of(origin.writer, base, f"last written here, by {origin.writer.operator.name}")[:1]
+        yield from lines_of(origin.writer, base, f"last written here, by {origin.writer.operator.name}")[:1]
     if origin.earlier is not None:
         note = f"{origin.earlier.op.operator.name} differs before that, and may be what led to it"
-        yield from _lines_of(origin.earlier.op, base, note)[:1]
+        yield from lines_of(origin.earlier.op, base, note)[:1]
     yield from own[1:2]
     for other in origin.others:
-        yield from _lines_of(other.op, base, f"{other.op.operator.name} differs here too")[:1]
+        yield from lines_of(other.op, base, f"{other.op.operator.name} differs here too")[:1]
     yield from own[2:]
 
 
-def _lines_of(op: Op, base: str, note: str | None) -> list[Location]:
+def lines_of(op: Op, base: str, note: str | None) -> list[Location]:
     """The user's innermost line, its callers, and last the library's line that made the call."""
     return [
         Location(
@@ -155,7 +159,7 @@ def relative_to(path: str, base: str) -> str:
     return path.removeprefix(base.rstrip(os.sep) + os.sep)
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     return (text if len(text) <= 48 else text[:45] + "...") or "none"
 
 

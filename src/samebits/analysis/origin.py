@@ -28,9 +28,10 @@ class How(str, enum.Enum):
     OVERWRITTEN = "outside-write"
     UNSEEN = "untraced-source"
     RECEIVED = "collective"
+    OTHER_OP = "other-op"  # between two programs only
 
 
-_BY_ROLE = {Role.ALLOCATE: How.UNWRITTEN, Role.ENTER: How.DATA, Role.LOADER: How.LOADER, Role.COLLECTIVE: How.RECEIVED}
+BY_ROLE = {Role.ALLOCATE: How.UNWRITTEN, Role.ENTER: How.DATA, Role.LOADER: How.LOADER, Role.COLLECTIVE: How.RECEIVED}
 # The trace cannot see behind these: they may follow from an earlier difference, through Python or compiled code.
 _OPAQUE = {How.NUMBER, How.DATA, How.SELECTION, How.ONLY_ONE, How.OVERWRITTEN, How.UNSEEN}
 
@@ -46,6 +47,7 @@ class Origin:
     earlier: Origin | None = None
     sent_before: bool = False  # this rank had sent differing data before, which may have caused others' origins
     others: tuple[Origin, ...] = ()  # further, independent origins
+    in_second: bool = False  # between two programs: `op` is of the second trace, and `partner` of the first
 
 
 def find_origin(first: Sequence[Op], second: Sequence[Op], step: int, slots: Collection[Slot]) -> Origin | None:
@@ -140,7 +142,7 @@ class _Search:
 
     def _explain_pair(self, ours: Op, theirs: Op) -> None:
         """These two gave different outputs. Blame their inputs if possible, else themselves."""
-        if (collective := self._delivered_by(ours)) is not None:
+        if (collective := self._sides[0].collective_behind(ours)) is not None:
             self.push(collective, self._sides[0].partners.get(collective))
             return
         explained = False
@@ -154,8 +156,8 @@ class _Search:
         if explained:
             return
         role = ours.operator.role
-        if role in _BY_ROLE:
-            how = _BY_ROLE[role]
+        if role in BY_ROLE:
+            how = BY_ROLE[role]
         elif ours.scalars != theirs.scalars or len(ours.inputs) != len(theirs.inputs):
             how = How.NUMBER
         else:
@@ -164,14 +166,6 @@ class _Search:
             how is How.KERNEL and not ours.site.backward and not any(map(_differ, ours.outputs[:1], theirs.outputs))
         )
         self._origins.append(Origin(how, ours, theirs, ours.index, how is How.UNWRITTEN or only_extras))
-
-    def _delivered_by(self, op: Op) -> Op | None:
-        """The collective, if this op is its backend copying the result out of a private buffer, as gloo does."""
-        side = self._sides[0]
-        if op.operator.name != "aten.copy_" or not op.inputs or next(side.writers(op.inputs[0], op), None):
-            return None
-        previous = next(side.writers(op.outputs[0], op), None)
-        return previous[0] if previous and previous[0].operator.role is Role.COLLECTIVE else None
 
     def _explain_single(self, side: int, op: Op) -> None:
         order = float(op.index)
@@ -190,7 +184,7 @@ class _Search:
             return False
         writer = last[0][0] if last[0] else None
         if any(
-            found and _was_overwritten(found[0].outputs[found[1]], x) for found, x in zip(last, operands, strict=True)
+            found and was_overwritten(found[0].outputs[found[1]], x) for found, x in zip(last, operands, strict=True)
         ):
             self._origins.append(Origin(How.OVERWRITTEN, *readers, readers[0].index, writer=writer))
         if self._push_both(readers, operands):
@@ -232,7 +226,7 @@ def _part_of(writer: Op, position: int, read: Operand) -> tuple[object, ...]:
     return position, read.address - writer.outputs[position].address, read.layout
 
 
-def _was_overwritten(written: Operand, read: Operand) -> bool:
+def was_overwritten(written: Operand, read: Operand) -> bool:
     """Whether the very same bytes held other bits when they were read than when they were written."""
     same_bytes = (
         (written.address, written.end) == (read.address, read.end) and written.layout.dense and read.layout.dense

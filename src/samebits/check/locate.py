@@ -12,10 +12,11 @@ from ..analysis.gaps import gap_in
 from ..analysis.origin import How, Origin, find_origin
 from ..analysis.ranks import where_it_began
 from ..model.errors import FormatError, StoppedError
-from ..model.findings import Finding
+from ..model.findings import Finding, Size
 from ..model.plan import Variation, Window
-from ..model.records import BEFORE_UPDATE, Kind, Record
+from ..model.records import BEFORE_UPDATE, Kind, Record, Slot
 from ..model.runs import Ending, Run
+from ..model.traces import Op
 from ..runs.launch import Launcher
 from ..runs.reading import read_samples, read_trace
 from ..runs.store import is_disk_full
@@ -26,8 +27,10 @@ _STEPS_BEFORE, _STEPS_AFTER = 8, 12  # the first bad step of a race moves from r
 _SAMPLED_SLOTS = 3
 WHOLE_RUN_UP_TO = _FROM_THE_START_UP_TO + _STEPS_AFTER
 
+_Finder = Callable[[Sequence[Op], Sequence[Op], int, Sequence[Slot]], Origin | None]
 
-class _NotLocated(Exception):
+
+class NotLocated(Exception):
     """Why the traces do not show an op, as a clause."""
 
 
@@ -46,7 +49,7 @@ class Traces:
 def trace_like(launcher: Launcher, first: Run, second: Run, found: Sequence[Difference]) -> Traces:
     """Trace again what made these two runs differ. Without `found`, they only ended at different steps."""
     steps, pins = first.plan.steps, first.plan.pins
-    window = _window_around(found[0], steps) if found else Window(steps + 1, steps + 1, sources=True)
+    window = window_around(found[0], steps) if found else Window(steps + 1, steps + 1, sources=True)
     old = first.plan.variation, second.plan.variation
     # A fresh hash seed makes this run one more sample of how often the fault shows.
     fresh = dataclasses.replace(launcher.variation(0, pins), memory_byte=old[0].memory_byte)
@@ -75,7 +78,7 @@ def trace_pair(launcher: Launcher, steps: int, pins: Sequence[str], vary_memory:
     return _trace(launcher, steps, Window(0, steps, sources=True), pins, next_variation, 2)
 
 
-def _window_around(difference: Difference, steps: int) -> Window:
+def window_around(difference: Difference, steps: int) -> Window:
     step = difference.step
     samples = [slot.key for slot in difference.slots if slot.kind is not Kind.LOSS][:_SAMPLED_SLOTS]
     first = 0 if step <= _FROM_THE_START_UP_TO else step - _STEPS_BEFORE
@@ -96,19 +99,19 @@ def _trace(
     try:
         while not found:
             if len(runs) == most_runs:
-                raise _NotLocated(f"{most_runs} traced runs all agreed: the difference is rare, or depends on timing")
+                raise NotLocated(f"{most_runs} traced runs all agreed: the difference is rare, or depends on timing")
             launcher.require_budget(1 if runs else 2)
             enough = has_parted_from(runs[0]) if runs else lambda _: False
             run = launcher.launch(launcher.next_name("traced run"), steps, next_variation(runs), window, enough, pins)
             found = differences(runs[0].trainers, run.trainers) if runs else []
             if not found and (gap := gap_in(run)):
                 if runs or not window.sources or run.ending is not Ending.EXITED:
-                    raise _NotLocated(gap.summary[0].lower() + gap.summary[1:].rstrip("."))
+                    raise NotLocated(gap.summary[0].lower() + gap.summary[1:].rstrip("."))
                 window = dataclasses.replace(window, sources=False)  # the job may not bear our watching them
             else:
                 runs.append(run)
         return explained(runs)
-    except (_NotLocated, StoppedError, FormatError, OSError) as error:
+    except (NotLocated, StoppedError, FormatError, OSError) as error:
         is_full = isinstance(error, OSError) and is_disk_full(error)
         return Traces(runs, found, trouble="the disk is full" if is_full else str(error))
 
@@ -133,18 +136,24 @@ def explain_traced(found: Sequence[Difference], base: str) -> Finding:
 
 
 def _explain(found: Sequence[Difference], base: str) -> tuple[Difference, Origin, Finding]:
+    difference, origin, ranks, size = follow_back(found, find_origin)
+    return difference, origin, explain.located(difference, origin, ranks, size, base)
+
+
+def follow_back(found: Sequence[Difference], find: _Finder) -> tuple[Difference, Origin, list[int] | None, Size]:
+    """The trainer in which it began, its origin, all such ranks, and the size."""
     if tasks_overlap(found[0].pair):
-        raise _NotLocated("the tasks of a thread pool train side by side, and their ops cannot be told apart")
+        raise NotLocated("the tasks of a thread pool train side by side, and their ops cannot be told apart")
     origins: list[tuple[Difference, Origin]] = []
     for difference in found:
         if difference.step <= max(found[0].step, 1):
             traces = [read_trace(record.path, max(difference.step, 1)) for record in difference.pair]
-            if origin := find_origin(traces[0], traces[1], difference.step, difference.slots):
+            if origin := find(traces[0], traces[1], difference.step, difference.slots):
                 origins.append((difference, origin))
     if not origins:
-        raise _NotLocated("what differs was not among the traced tensors")
+        raise NotLocated("what differs was not among the traced tensors")
     began = where_it_began(origins)
     difference, origin = (began or sorted(origins, key=lambda entry: entry[1].how is How.RECEIVED))[0]
     ranks = sorted({entry[0].rank for entry in began}) or None
     size = explain.measure(difference, [read_samples(record.path, difference.step) for record in difference.pair])
-    return difference, origin, explain.located(difference, origin, ranks, size, base)
+    return difference, origin, ranks, size

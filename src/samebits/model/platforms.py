@@ -30,3 +30,9 @@ class Platform:
     battery: int = BATTERY
     signature: dict[str, dict[str, str]] = field(default_factory=dict)  # a fingerprint by kind of device, and op
     program: Program = field(default_factory=Program)
+
+
+def import_path(module: str, file: str) -> str:
+    """Such as `package/model.py`, wherever the project lies."""
+    depth = module.count(".") + 1 + file.endswith("/__init__.py")
+    return "/".join(file.split("/")[-depth:])

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from ..intercept.callers import USER, kinds
-from ..model.platforms import Program
+from ..model.platforms import Program, import_path
 
 _MAX_SOURCES = 1000
 _MAX_SOURCE_BYTES = 4 << 20
@@ -23,7 +23,7 @@ _UNTELLING = re.compile(
 
 
 def identify(pins: Sequence[str]) -> Program:
-    files = {_import_path(name, file): file for name, file in loaded_files().items() if kinds[file] == USER}
+    files = {import_path(name, file): file for name, file in loaded_files().items() if kinds[file] == USER}
     given = [value for _, value in _telling_options(sys.argv[1:]) if value.endswith(_CONFIGURATIONS)]
     files |= {f"configuration file {number}": file for number, file in enumerate(given, 1)}
     main = os.path.basename(loaded_files().get("__main__", ""))
@@ -45,12 +45,6 @@ def loaded_files() -> dict[str, str]:
             if isinstance(file, str) and os.path.isabs(file):
                 files[name] = file
     return files
-
-
-def _import_path(name: str, file: str) -> str:
-    """Such as `package/model.py`, wherever the project lies."""
-    depth = name.count(".") + 1 + (os.path.basename(file) == "__init__.py")
-    return "/".join(file.split(os.sep)[-depth:])
 
 
 def arguments_digest(arguments: Sequence[str]) -> str:
