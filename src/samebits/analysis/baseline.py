@@ -7,11 +7,17 @@ from dataclasses import dataclass, replace
 
 from ..model.findings import Finding
 from ..model.platforms import Platform, Program
+from ..model.records import Record
+from .compare import edits_in_names, pair_trainers
+from .explain import describe_slot
+from .origin import How
 
 _LISTED = 4
+_LATE_STEP = 100
 _RANDOM = "random numbers"
 # Another of these seldom changes bits without the battery showing it.
 _MINOR = frozenset({"CPU", "python", "libc"})
+_OF_THE_CODE = (How.OTHER_OP.value, How.ONLY_ONE.value, How.NUMBER.value)
 _TRACE_IT = "samebits check --revisions OLD_COMMIT -- COMMAND"
 
 
@@ -26,6 +32,11 @@ class Changes:
     minor: tuple[str, ...]
     rounding: tuple[str, ...]  # the battery's ops whose results differ
     ops_compared: int
+
+    @property
+    def clauses(self) -> list[str]:
+        rounding = [f"other bits in the test of {listed(self.rounding)}"] if self.rounding else []
+        return [*self.program, *self.settings, *filter(None, [self.threads]), *self.platform, *self.minor, *rounding]
 
     @property
     def facts(self) -> tuple[tuple[str, str], ...]:
@@ -72,8 +83,28 @@ def explain_change(
         return replace(finding, cause="unknown", summary=f"{finding.summary} {why}")
     changes = changes_between(first, second)
     cause, why, advice = _judge(changes, input_differs)
+    if cause == "code-change" and (finding.step or 0) > _LATE_STEP:
+        advice = (
+            f"To find the first op that differs, resume from a checkpoint before step {finding.step}: "
+            "samebits check --against RECORD --revisions OLD_COMMIT --steps N -- COMMAND_THAT_RESUMES"
+        )
     summary, facts = f"{why} {finding.summary}", (*finding.facts, *changes.facts)
     return replace(finding, cause=cause, summary=summary, facts=facts, advice=advice)
+
+
+def explain_edit(first: Platform | None, second: Platform | None, finding: Finding) -> Finding:
+    """As `explain_change`, for two programs that were run here and traced. Their origin can tell more."""
+    changes = changes_between(first or Platform(), second or Platform())
+    has_moved = bool(changes.platform or (changes.rounding and not changes.settings))
+    if finding.origin == How.KERNEL.value and has_moved != bool(changes.threads):
+        cause = "platform" if has_moved else "threads"
+    elif has_moved or changes.threads:
+        is_the_codes = changes.program and finding.origin in _OF_THE_CODE and not changes.platform
+        cause = "code-change" if is_the_codes else _judge(changes, input_differs=False)[0]
+    else:
+        cause = "code-change"
+    facts = (("changed", "; ".join(changes.clauses)),) if changes.clauses else ()
+    return replace(finding, cause=cause, facts=facts)
 
 
 def _judge(changes: Changes, input_differs: bool) -> tuple[str, str, str]:
@@ -146,6 +177,24 @@ def _by_op(platform: Platform) -> dict[str, str]:
         for device, ops in platform.signature.items()
         for op, value in ops.items()
     }
+
+
+def notes_on_names(first: Sequence[Record], second: Sequence[Record]) -> list[str]:
+    """For runs that agree: what an edit has done to their tensors all the same."""
+    renamed, extra = edits_in_names(pair_trainers(first, second)[0])
+    notes = []
+    if renamed:
+        notes.append(f"Some tensors have new names, and were matched by their bits: {listed([s.name for s in renamed])}.")
+    if extra:
+        notes.append(f"Only one side has {listed(list(map(describe_slot, extra)))}, which could not be compared.")
+    return notes
+
+
+def where_in_words(step: int, offset: int = 0) -> str:
+    """`offset` counts the steps before a resume."""
+    if step:
+        return f"at step {step + offset}"
+    return f"from the weights of step {offset} on" if offset else "from the initial weights on"
 
 
 def threads_in_words(count: int) -> str:

@@ -64,9 +64,9 @@ def contrasted(
     ranks: Sequence[int] | None,
     size: Size,
     names: Sequence[str],
-    bases: Sequence[str],
+    base: str,
 ) -> Finding:
-    """`names` and `bases` are those of the first and the second program. Files are relative to their own base."""
+    """`names` are those of the first and the second program."""
     op, other = origin.op, origin.partner or origin.op
     here, there = (1, 0) if origin.in_second else (0, 1)
     words, advice = _WORDS[origin.how]
@@ -85,8 +85,8 @@ def contrasted(
     if origin.how in (How.DATA, How.LOADER) and any(slot.key == "generator:torch" for slot in difference.evidence):
         summary += " Torch's generator is in another state too, which may be why."
         advice += " Look first for another seed, and for draws that were added or removed, as in an evaluation."
-    own = list(_places(op, names[here], bases[here]))
-    theirs = list(_places(origin.partner, names[there], bases[there]))[:1] if origin.partner else []
+    own = list(_places(op, names[here], base))
+    theirs = list(_places(origin.partner, names[there], base))[:1] if origin.partner else []
     return Finding(
         cause="unknown",
         summary=summary,

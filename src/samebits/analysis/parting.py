@@ -135,7 +135,7 @@ def _likeliest(program: _Program, frontier: list[Op]) -> Op | None:
 
 def _origin(old: _Program, new: _Program, ours: Op | None, theirs: Op | None) -> Origin | None:
     if theirs is None:
-        return ours and Origin(_how_alone(old, ours, new), ours, None, ours.index)
+        return Origin(_how_alone(old, ours, new), ours, None, ours.index) if ours else None
     origin = Origin(_how_alone(new, theirs, old), theirs, ours, theirs.index, in_second=True)
     if ours is None or origin.how is How.UNSEEN:
         return origin

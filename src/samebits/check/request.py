@@ -25,6 +25,11 @@ class Request:
     guarantee: str = "rerun"
     resume_with: Sequence[str] = ()  # arguments that are added to the command of a resumed run
     local: Sequence[str] = ()  # patterns of the tensors that each rank has its own of
+    against: str = ""  # a record's path
+    update: bool = False
+    versus: Sequence[str] = ()  # the command that counts as the old one
+    revisions: str = ""
+    vary: Sequence[str] = ()
 
     @property
     def limits(self) -> Limits:

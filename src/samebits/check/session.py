@@ -18,9 +18,10 @@ from ..model.findings import Finding, Location, Report
 from ..runs.environment import require_program
 from ..runs.launch import Launcher, Progress
 from ..runs.store import Store, is_disk_full
+from .baseline.verdict import check_baseline
 from .notes import file_notes, recovery_notes
 from .replicas import check_replicas
-from .reports import inconclusive
+from .reports import inconclusive, with_source
 from .request import Request
 from .rerun import check_rerun
 from .resume.verdict import check_resume
@@ -28,17 +29,16 @@ from .resume.verdict import check_resume
 GUARANTEES: dict[str, Callable[[Launcher, Request], Report]] = {
     "rerun": lambda launcher, request: check_rerun(launcher, request.steps, request.runs),
     "resume": check_resume,
+    "baseline": check_baseline,
     "replicas": check_replicas,
 }
-_CONTEXT_LINES = 2
-_MAX_LINE_LENGTH = 500
 
 
 def run_check(request: Request, store: Store, progress: Progress) -> Report:
     try:
         with _deferred_interrupts() as interrupted, open_store(store, progress):
             require_program(request.command[0], str(store.working_directory))
-            if gap := out_of_reach(request.command):
+            if gap := out_of_reach(request.command) or out_of_reach(request.versus or request.command):
                 return dataclasses.replace(inconclusive(gap), guarantee=request.guarantee)
             folder = store.new_check()
             launcher = Launcher(
@@ -71,7 +71,7 @@ def open_store(store: Store, progress: Progress) -> Iterator[None]:
 
 def _experiment(launcher: Launcher, request: Request) -> Report:
     try:
-        return GUARANTEES[request.guarantee](launcher, request)
+        return GUARANTEES["baseline" if request.vary else request.guarantee](launcher, request)
     except FormatError as error:
         return inconclusive(Finding("storage", f"A record cannot be read: {error}."))
     except OSError as error:
@@ -90,7 +90,7 @@ def _finish(report: Report, launcher: Launcher) -> Report:
     if not store.journal.exists() and (removed := store.prune()):
         notes.append(f"To keep within --store-limit, {relative_to(str(removed[0]), base)} was removed.")
     findings = [
-        dataclasses.replace(finding, locations=tuple(_with_source(place, base) for place in finding.locations))
+        dataclasses.replace(finding, locations=tuple(p if p.source else with_source(p, base) for p in finding.locations))
         for finding in report.findings
     ]
     report = dataclasses.replace(
@@ -105,14 +105,6 @@ def _finish(report: Report, launcher: Launcher) -> Report:
     with contextlib.suppress(OSError):  # the verdict stands, and is still printed
         store.save_report(launcher.folder, report)
     return report
-
-
-def _with_source(location: Location, base: str) -> Location:
-    path = os.path.join(base, location.file)
-    lines = linecache.getlines(path) if Path(path).is_file() else []
-    numbers = range(max(1, location.line - _CONTEXT_LINES), min(len(lines), location.line + _CONTEXT_LINES) + 1)
-    source = tuple((number, lines[number - 1].rstrip()[:_MAX_LINE_LENGTH]) for number in numbers)
-    return dataclasses.replace(location, source=source)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from ..model.errors import UsageError
 from ..model.pins import parse_pins
 from ..report.progress import ErrorStreamProgress
 from ..runs.supervision import Patience
+from .guarantees import asked_guarantee
 from .output import pin_option, report_options, require_html_folder, show, store_option
 from .settings import load_settings
 
@@ -26,6 +27,15 @@ from .settings import load_settings
     metavar="'ARGS'",
     help="Arguments that make COMMAND resume, such as '--resume {checkpoint}'. Not needed if it resumes by itself.",
 )
+@click.option("--against", metavar="RECORD", help="Compare with this record, as made by --update or run --record.")
+@click.option("--update", is_flag=True, default=None, help="Make RECORD, or accept a change by replacing it.")
+@click.option("--versus", metavar="'OLD COMMAND'", help="Compare with this command, and trace to the first op that differs.")
+@click.option(
+    "--revisions",
+    metavar="OLD[..NEW]",
+    help="Likewise, with COMMAND in two git revisions. Without NEW, it is the working tree.",
+)
+@click.option("--vary", multiple=True, metavar="WHAT", help="Compare with other threads, another isa, or threads,isa.")
 @click.option(
     "--local",
     multiple=True,
@@ -60,24 +70,31 @@ from .settings import load_settings
 @report_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def check(command: tuple[str, ...], **flags: Any) -> None:
-    """Run COMMAND twice and compare its loss, gradients, weights, buffers and optimizer state at every step.
-    If they differ, find the line and the cause, and prove a fix. The files that it changes are put back.
+    """Run COMMAND and compare its loss, gradients, weights, buffers and optimizer state at every step.
+    If they differ, find the line and the cause. The files that it changes are put back.
 
-    {out} in COMMAND becomes a fresh folder for each run.
+    \b
+    The guarantees:
+      rerun     A second run gives the same bits. If not, a fix is proved.
+      resume    A run that was stopped and resumed equals one that was not.
+      baseline  The run equals a record (--against), another program
+                (--versus, --revisions), or itself on another CPU (--vary).
+      replicas  Ranks that should hold the same weights do.
+
+    \b
+    In COMMAND, --versus and --resume-with:
+      {out}             becomes a fresh folder for each run, which a resumed
+                        run shares with the stopped one.
+    In --resume-with:
+      {checkpoint}      becomes the checkpoint to resume from,
+      {checkpoint_dir}  and the folder that holds it.
 
     Exits with 0 for same, 1 for different, 2 for wrong usage and 3 for inconclusive.
     """
     settings = load_settings(flags)
     if not command:
         raise UsageError("give the training command after --, as in: samebits check -- python train.py")
-    if settings.guarantee not in GUARANTEES:
-        raise UsageError(
-            f"this version cannot check the guarantee {settings.guarantee!r}, only {', '.join(GUARANTEES)}"
-        )
-    if flags["resume_with"] is not None and settings.guarantee != "resume":
-        raise UsageError("--resume-with needs --guarantee resume")
-    if flags["local"] and settings.guarantee != "replicas":
-        raise UsageError("--local needs --guarantee replicas")
+    asked = asked_guarantee(settings, flags)
     if any(math.isnan(seconds or 0) for seconds in (settings.max_time, settings.timeout)):
         raise UsageError("--max-time and --timeout must be numbers of seconds")
     if settings.max_launches is not None and settings.max_launches < settings.runs:
@@ -85,17 +102,7 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
     require_html_folder(settings.html)
     patience = Patience() if settings.timeout is None else Patience(settings.timeout, settings.timeout)
     pins, limits = parse_pins(settings.pin), (settings.max_launches, settings.max_time)
-    asked = settings.guarantee, _words(settings.resume_with)
-    request = Request(
-        command, settings.steps, settings.runs, patience, settings.keep, pins, *limits, *asked, settings.local
-    )
+    request = Request(command, settings.steps, settings.runs, patience, settings.keep, pins, *limits, **asked)
     report = run_check(request, settings.open_store(), ErrorStreamProgress(settings.quiet))
     show(report, settings.json, settings.html)
     sys.exit(report.verdict.exit_status)
-
-
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise UsageError(f"cannot split {text!r} into arguments: {str(error).lower()}") from None

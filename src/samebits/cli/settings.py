@@ -21,9 +21,14 @@ _MAX_FILE_BYTES = 1 << 20
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
-    guarantee: str = "rerun"
+    guarantee: str | None = None  # rerun, unless there is a baseline
     resume_with: str = ""
     local: tuple[str, ...] = ()
+    against: str | None = None
+    update: bool = False
+    versus: str | tuple[str, ...] | None = None
+    revisions: str | None = None
+    vary: str | tuple[str, ...] | None = None
     steps: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 20
     runs: Annotated[int, msgspec.Meta(ge=2)] = 2
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None

@@ -6,8 +6,9 @@ import filecmp
 import glob
 import json
 import os
+import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from ..model.platforms import IMPORTS_SUFFIX, import_path
@@ -48,6 +49,14 @@ def strays(tree: Tree, imports: Mapping[str, str], changed: Collection[str]) -> 
                 if folder + path in changed and os.path.join(tree.root, folder + path) not in loaded:
                     found[file] = os.path.join(tree.root, folder)
     return found
+
+
+def folders_blamed(tree: Tree, output: Sequence[str]) -> list[str]:
+    """The folders in which the tree has its version of the working tree's files that a traceback names."""
+    named = (file for line in output for file in re.findall(rf'[ "(]{re.escape(tree.top)}/([^"()]+\.py)', line))
+    packages = (PurePosixPath(file).parents for file in named if file in tree.tracked and tree.root != tree.top)
+    roots = (next(up for up in above if f"{up}/__init__.py" not in tree.tracked) for above in packages)
+    return [os.path.normpath(os.path.join(tree.root, root)) for root in dict.fromkeys(roots)]
 
 
 def bypassed(first: Mapping[str, str], second: Mapping[str, str]) -> Iterator[tuple[str, str]]:

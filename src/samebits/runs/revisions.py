@@ -31,6 +31,12 @@ class Tree:
     tracked: frozenset[str]
     changed: frozenset[str] = frozenset()  # against the working tree
 
+    def inside(self, path: str) -> str:
+        """What an absolute path to tracked files of the working tree stands for here. Any other text stays."""
+        relative = os.path.relpath(os.path.realpath(path), self.top) if os.path.isabs(path) else ".."
+        is_ours = relative == "." or any(f"{file}/".startswith(f"{relative}/") for file in self.tracked)
+        return os.path.normpath(os.path.join(self.root, relative)) if is_ours else path
+
 
 @contextlib.contextmanager
 def open_revisions(text: str, directory: str, needed: Iterable[str]) -> Iterator[tuple[Tree, Tree]]:

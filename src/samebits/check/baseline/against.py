@@ -1,0 +1,184 @@
+"""Compares a run with a record, and replaces the record."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...analysis import explain
+from ...analysis.baseline import changes_between, explain_change, listed, notes_on_names, where_in_words
+from ...analysis.compare import Difference, differences, steps_compared
+from ...analysis.figures import drift
+from ...analysis.gaps import unordered_jobs
+from ...model.errors import UsageError
+from ...model.findings import Finding, Report, Verdict
+from ...model.records import Kind
+from ...model.runs import Run
+from ...runs.launch import Launcher
+from ...runs.recording import write_recording
+from ..reports import coverage_of
+from ..request import Request
+from .arms import RUNS_IN_DOUBT, Arm, Incomplete, repeat, start, unrepeated
+from .recorded import Baseline, Excerpt, excerpt_for, open_baseline, require_steps
+
+_STEPS_THAT_SHOW_A_RESUME = 2  # a lost scheduler shows only on the second
+
+
+def check_against(launcher: Launcher, request: Request, baseline: Baseline) -> Report:
+    require_steps(baseline)
+    arm = Arm()
+    start(launcher, arm, min(request.steps, baseline.last_step + baseline.has_ended), 0)
+    return judge_run(launcher, request, baseline, arm)
+
+
+def judge_run(launcher: Launcher, request: Request, baseline: Baseline, arm: Arm) -> Report:
+    """The verdict on the arm's run. Only a difference, or --runs, costs further launches."""
+    excerpt = excerpt_for(baseline, arm.run)
+    report = _compare(baseline, excerpt, arm.run, request.steps)
+    is_same = report.verdict is Verdict.SAME
+    if is_same and request.runs == 2:
+        return report
+    if not is_same:
+        launcher.progress.say(f"different: {report.summary} Running it again, to see whether it repeats itself.")
+    in_doubt = not is_same and baseline.platform == arm.run.lead.platform and launcher.limits.launches > RUNS_IN_DOUBT
+    rerun = repeat(launcher, arm, max(request.runs, RUNS_IN_DOUBT * in_doubt))
+    if rerun.verdict is Verdict.DIFFERENT or (is_same and rerun.verdict is Verdict.INCONCLUSIVE):
+        counted = f" The steps above count from the resume, after step {excerpt.offset}." if excerpt.offset else ""
+        return replace(rerun, notes=(*rerun.notes, f"Of run 1 alone: {report.summary}{counted}", *baseline.notes))
+    if rerun.verdict is Verdict.INCONCLUSIVE:
+        return replace(report, findings=(unrepeated(report.findings[0], rerun),))
+    if is_same:
+        return replace(report, coverage=rerun.coverage)
+    repeats = "repeats", f"{len(arm.runs)} runs agree with each other"
+    return replace(report, findings=(replace(report.findings[0], facts=(*report.findings[0].facts, repeats)),))
+
+
+def _compare(baseline: Baseline, excerpt: Excerpt, run: Run, wanted_steps: int) -> Report:
+    found = differences(excerpt.trainers, run.trainers, edited=True)
+    if found and (gap := unordered_jobs(replace(run, records=tuple(excerpt.trainers)), run)):
+        raise Incomplete(gap)
+    steps, offset = steps_compared(excerpt.trainers, run.trainers), excerpt.offset
+    report = Report(
+        guarantee="",
+        verdict=Verdict.DIFFERENT,
+        summary="",
+        steps=steps,
+        coverage=replace(coverage_of([run]), provoked=()),
+        notes=(*baseline.notes, *joining_notes(baseline, offset)),
+    )
+    if found:
+        summary = f"The run differs from {baseline.path} {where_in_words(found[0].step, offset)}."
+        finding = _explained(baseline, found, offset, len(run.trainers))
+        apart = None if offset or steps == found[0].step else drift(found[0].pair, [(0, {}), (0, {})])
+        return replace(report, summary=summary, findings=(finding,), drift=apart)
+    if not offset and (ending := _other_ending(baseline, run, steps)):
+        summary = f"The run ends at another step than the job of {baseline.path}."
+        return replace(report, summary=summary, findings=(ending,))
+    covered = f"steps {offset + 1} to {offset + steps}" if offset + steps > 1 or offset else "step 1"
+    return replace(
+        report,
+        verdict=Verdict.SAME,
+        summary=f"The run gave the same bits as {baseline.path} in {covered}.",
+        notes=(*report.notes, *notes_on_names(excerpt.trainers, run.trainers)),
+        facts=tuple(_despite(baseline, run)),
+        caveat=_uncovered(baseline, run, offset + steps, offset + wanted_steps),
+    )
+
+
+def joining_notes(baseline: Baseline, offset: int) -> list[str]:
+    note = f"The job resumes after step {offset} of {baseline.path}. Steps have the record's numbers, and the first "
+    return [f"{note}{offset} were not checked."] if offset else []
+
+
+def _explained(baseline: Baseline, found: Sequence[Difference], offset: int, trainers: int) -> Finding:
+    first = found[0]
+    before, now = (record.platform for record in first.pair)
+    if offset and before and now:  # it takes other arguments to resume
+        now = replace(now, program=replace(now.program, arguments=""))
+    finding = replace(explain.from_records(found, trainers, explain.measure(first)), step=offset + first.step)
+    input_differs = any(slot.kind is Kind.BATCH for slot in first.evidence)
+    explained = explain_change(before, now, finding, input_differs=input_differs)
+    if offset and first.step <= _STEPS_THAT_SHOW_A_RESUME:
+        why = "It differs right after the resume, so the checkpoint may lack some state."
+        advice = (
+            "Resume from an earlier checkpoint, or check the resume itself with --guarantee resume. To compare two "
+            "programs from this checkpoint, add --revisions OLD_COMMIT or --versus 'OLD COMMAND'."
+        )
+        return replace(explained, cause="unknown", summary=f"{finding.summary} {why}", advice=advice)
+    accept = "" if offset else " If the change is meant, accept it with --update."
+    return replace(explained, advice=f"{explained.advice or ''}{accept}".strip() or None)
+
+
+def _other_ending(baseline: Baseline, run: Run, steps: int) -> Finding | None:
+    """With other arguments, the user may have asked for a shorter or a longer job."""
+    before, now, done = baseline.platform, run.lead.platform, min(record.last_step for record in run.trainers)
+    if before is None or now is None or before.program.arguments != now.program.arguments:
+        return None
+    if done < min(run.plan.steps, baseline.last_step):
+        what = f"this run ended, but the recorded one went on to step {baseline.last_step}"
+    elif done > baseline.last_step and baseline.has_ended:
+        what = "the recorded job ended, but this run trained on"
+    else:
+        return None
+    finding = Finding("unknown", f"The bits agree up to step {steps}. Then {what}.", step=steps + 1)
+    advice = "Find what ends the loop. If the change is meant, accept it with --update."
+    return replace(explain_change(before, now, finding), advice=advice)
+
+
+def _despite(baseline: Baseline, run: Run) -> Iterator[tuple[str, str]]:
+    if baseline.platform and run.lead.platform:
+        if changes := changes_between(baseline.platform, run.lead.platform).clauses:
+            yield "despite", listed(changes)
+
+
+def _uncovered(baseline: Baseline, run: Run, reached: int, wanted: int) -> str:
+    if reached < baseline.last_step:
+        rest = "Raise --steps to compare more." if reached == wanted else "The command ended before that."
+        return f"The record goes on to step {baseline.last_step}. {rest}"
+    if baseline.is_cut_off:
+        return f"The record was cut off after step {reached}, so later steps can still differ."
+    if baseline.has_ended and run.lead.exit == "":
+        return "That is the whole of the recorded job."
+    return f"The record ends at step {reached}, so later steps can still differ."
+
+
+def update_record(launcher: Launcher, request: Request) -> Report:
+    path, arm = request.against, Arm()
+    if not os.path.exists(path):
+        if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
+            raise UsageError(f"--against {path} must name a file in a folder that exists")
+        start(launcher, arm, request.steps, 0)
+        return _accept(launcher, request, arm, "made", ())
+    if not os.path.isfile(path):
+        raise UsageError(f"--update replaces one file, which {path} is not")
+    with open_baseline(path, launcher) as baseline:
+        run = start(launcher, arm, request.steps, 0)
+        try:
+            excerpt = excerpt_for(baseline, run)
+            report = _compare(baseline, excerpt, run, request.steps)
+        except (UsageError, Incomplete):
+            return _accept(launcher, request, arm, "replaced", ["The old record was of other ranks, or had no step."])
+        if excerpt.offset:
+            raise UsageError(f"the job resumes after step {excerpt.offset} of {path}, so it cannot replace the whole")
+        if report.verdict is Verdict.SAME and run.lead.last_step <= baseline.last_step:
+            return replace(report, notes=(*report.notes, f"{path} needs no update, and was left as it is."))
+        notes = [*baseline.notes, *(f"Accepted, at step {f.step}: {f.summary}" for f in report.findings)]
+        if baseline.last_step != run.lead.last_step:
+            notes.append(f"The old record ended at step {baseline.last_step}.")
+    return _accept(launcher, request, arm, "replaced", notes)
+
+
+def _accept(launcher: Launcher, request: Request, arm: Arm, verb: str, notes: Sequence[str]) -> Report:
+    path, rerun = request.against, repeat(launcher, arm, request.runs)
+    if rerun.verdict is not Verdict.SAME:
+        return replace(rerun, notes=(*rerun.notes, f"{path} was not {verb}: a baseline must be repeatable."))
+    kept = launcher.folder / "replaced.record"
+    with contextlib.suppress(OSError):  # there is none, or it is on another disk
+        os.link(os.path.realpath(path), kept)
+        notes = [*notes, f"The old record is kept as {os.path.relpath(kept, launcher.store.working_directory)}."]
+    write_recording(path, arm.run.trainers)
+    summary = f"{rerun.summary} {path} was {verb}, and holds their steps 1 to {arm.run.lead.last_step}."
+    caveat = f"From now on, check with: samebits check --against {path} -- COMMAND"
+    return replace(rerun, summary=summary, notes=(*rerun.notes, *notes), caveat=caveat)

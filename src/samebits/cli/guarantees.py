@@ -1,0 +1,72 @@
+"""Works out from the flags and the settings which guarantee `samebits check` is asked for."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from ..check.baseline.vary import VARIABLES
+from ..check.session import GUARANTEES
+from ..model.errors import UsageError
+from .settings import Settings
+
+_BASELINES = ("against", "versus", "revisions", "vary")
+_NEEDS = {"resume_with": "resume", "local": "replicas", **dict.fromkeys((*_BASELINES, "update"), "baseline")}
+_CONFLICTS = (
+    *(("vary", other) for other in ("against", "versus", "revisions")),
+    *(("update", other) for other in ("versus", "revisions", "vary")),
+    ("versus", "revisions"),
+)
+
+
+def asked_guarantee(settings: Settings, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a request that say what to check. A baseline among the flags replaces that of the settings."""
+    given = [name for name, value in flags.items() if value not in (None, ())]
+    has_flag = any(name in _BASELINES for name in given)
+    options = [name for name in (*_BASELINES, "update") if getattr(settings, name) not in (None, False)]
+    options = [name for name in options if name in given or not has_flag]
+    implied = "baseline" if has_flag or "update" in given else settings.guarantee or ("baseline" if options else "rerun")
+    guarantee = implied if flags["guarantee"] is None else flags["guarantee"]
+    if guarantee not in GUARANTEES:
+        raise UsageError(f"this version cannot check the guarantee {guarantee!r}, only {', '.join(GUARANTEES)}")
+    for name in given:
+        if _NEEDS.get(name, guarantee) != guarantee and (name, guarantee) != ("vary", "rerun"):
+            raise UsageError(f"--{name.replace('_', '-')} needs --guarantee {_NEEDS[name]}")
+    asked = {"guarantee": guarantee, "resume_with": _words(settings.resume_with), "local": settings.local}
+    return asked | _baseline(settings, options) if guarantee == "baseline" or has_flag else asked
+
+
+def _baseline(settings: Settings, options: list[str]) -> dict[str, Any]:
+    for first, second in _CONFLICTS:
+        if first in options and second in options:
+            raise UsageError(f"--{first} and --{second} cannot be used together")
+    if "update" in options and "against" not in options:
+        raise UsageError("--update needs --against RECORD")
+    if not options:
+        raise UsageError(
+            "the guarantee baseline needs something to compare with: --against RECORD, --versus 'COMMAND', "
+            f"--revisions OLD[..NEW] or --vary {','.join(VARIABLES)}"
+        )
+    asked = {name: getattr(settings, name) for name in options}
+    if isinstance(asked.get("versus"), str):
+        asked["versus"] = _words(asked["versus"])
+    if "vary" in asked:
+        asked["vary"] = _variations(asked["vary"])
+    if empty := [name for name, value in asked.items() if not value]:
+        raise UsageError(f"--{empty[0]} was given an empty value")
+    return asked
+
+
+def _variations(given: str | tuple[str, ...]) -> list[str]:
+    words = [word.strip() for word in (given if isinstance(given, str) else ",".join(given)).split(",")]
+    if unknown := [word for word in words if word and word not in VARIABLES]:
+        raise UsageError(f"--vary takes {' or '.join(VARIABLES)}, or both with a comma, but not {unknown[0][:80]!r}")
+    return [name for name in VARIABLES if name in words]
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"cannot split {text!r} into arguments: {str(error).lower()}") from None
