@@ -179,12 +179,20 @@ def _by_op(platform: Platform) -> dict[str, str]:
     }
 
 
+def despite(first: Platform | None, second: Platform | None) -> tuple[tuple[str, str], ...]:
+    """For runs that agree: the changes that their bits have survived, as a report's facts."""
+    changes = changes_between(first, second).clauses if first and second else []
+    return (("despite", "; ".join(changes)),) if changes else ()
+
+
 def notes_on_names(first: Sequence[Record], second: Sequence[Record]) -> list[str]:
     """For runs that agree: what an edit has done to their tensors all the same."""
     renamed, extra = edits_in_names(pair_trainers(first, second)[0])
     notes = []
     if renamed:
-        notes.append(f"Some tensors have new names, and were matched by their bits: {listed([s.name for s in renamed])}.")
+        notes.append(
+            f"Some tensors have new names, and were matched by their bits: {listed([s.name for s in renamed])}."
+        )
     if extra:
         notes.append(f"Only one side has {listed(list(map(describe_slot, extra)))}, which could not be compared.")
     return notes

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import linecache
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from ..analysis.explain import relative_to
 from ..analysis.gaps import full_disk, out_of_reach
 from ..model.errors import FormatError
-from ..model.findings import Finding, Location, Report
+from ..model.findings import Finding, Report
 from ..runs.environment import require_program
 from ..runs.launch import Launcher, Progress
 from ..runs.store import Store, is_disk_full
@@ -90,7 +87,9 @@ def _finish(report: Report, launcher: Launcher) -> Report:
     if not store.journal.exists() and (removed := store.prune()):
         notes.append(f"To keep within --store-limit, {relative_to(str(removed[0]), base)} was removed.")
     findings = [
-        dataclasses.replace(finding, locations=tuple(p if p.source else with_source(p, base) for p in finding.locations))
+        dataclasses.replace(
+            finding, locations=tuple(p if p.source else with_source(p, base) for p in finding.locations)
+        )
         for finding in report.findings
     ]
     report = dataclasses.replace(

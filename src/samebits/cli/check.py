@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shlex
 import sys
 from typing import Any
 
@@ -29,7 +28,9 @@ from .settings import load_settings
 )
 @click.option("--against", metavar="RECORD", help="Compare with this record, as made by --update or run --record.")
 @click.option("--update", is_flag=True, default=None, help="Make RECORD, or accept a change by replacing it.")
-@click.option("--versus", metavar="'OLD COMMAND'", help="Compare with this command, and trace to the first op that differs.")
+@click.option(
+    "--versus", metavar="'OLD COMMAND'", help="Compare with this command, and trace to the first op that differs."
+)
 @click.option(
     "--revisions",
     metavar="OLD[..NEW]",

@@ -26,7 +26,9 @@ def asked_guarantee(settings: Settings, flags: Mapping[str, Any]) -> dict[str, A
     has_flag = any(name in _BASELINES for name in given)
     options = [name for name in (*_BASELINES, "update") if getattr(settings, name) not in (None, False)]
     options = [name for name in options if name in given or not has_flag]
-    implied = "baseline" if has_flag or "update" in given else settings.guarantee or ("baseline" if options else "rerun")
+    implied = (
+        "baseline" if has_flag or "update" in given else settings.guarantee or ("baseline" if options else "rerun")
+    )
     guarantee = implied if flags["guarantee"] is None else flags["guarantee"]
     if guarantee not in GUARANTEES:
         raise UsageError(f"this version cannot check the guarantee {guarantee!r}, only {', '.join(GUARANTEES)}")

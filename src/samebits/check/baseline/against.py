@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...analysis import explain
-from ...analysis.baseline import changes_between, explain_change, listed, notes_on_names, where_in_words
+from ...analysis.baseline import despite, explain_change, notes_on_names, where_in_words
 from ...analysis.compare import Difference, differences, steps_compared
 from ...analysis.figures import drift
 from ...analysis.gaps import unordered_jobs
@@ -82,7 +82,7 @@ def _compare(baseline: Baseline, excerpt: Excerpt, run: Run, wanted_steps: int) 
         verdict=Verdict.SAME,
         summary=f"The run gave the same bits as {baseline.path} in {covered}.",
         notes=(*report.notes, *notes_on_names(excerpt.trainers, run.trainers)),
-        facts=tuple(_despite(baseline, run)),
+        facts=despite(baseline.platform, run.lead.platform),
         caveat=_uncovered(baseline, run, offset + steps, offset + wanted_steps),
     )
 
@@ -125,12 +125,6 @@ def _other_ending(baseline: Baseline, run: Run, steps: int) -> Finding | None:
     finding = Finding("unknown", f"The bits agree up to step {steps}. Then {what}.", step=steps + 1)
     advice = "Find what ends the loop. If the change is meant, accept it with --update."
     return replace(explain_change(before, now, finding), advice=advice)
-
-
-def _despite(baseline: Baseline, run: Run) -> Iterator[tuple[str, str]]:
-    if baseline.platform and run.lead.platform:
-        if changes := changes_between(baseline.platform, run.lead.platform).clauses:
-            yield "despite", listed(changes)
 
 
 def _uncovered(baseline: Baseline, run: Run, reached: int, wanted: int) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...analysis.baseline import changes_between, explain_edit, listed, notes_on_names, where_in_words
+from ...analysis.baseline import despite, explain_edit, listed, notes_on_names, where_in_words
 from ...analysis.compare import Difference, differences
 from ...analysis.contrast import contrasted
 from ...analysis.parting import find_parting
@@ -117,14 +117,11 @@ def _same(launcher: Launcher, request: Request, old: Arm, new: Arm) -> Report:
     if request.runs > 2 and (rerun := repeat(launcher, new, request.runs)).verdict is not Verdict.SAME:
         return rerun
     notes = notes_on_names(old.run.trainers, new.run.trainers)
+    if not (facts := despite(old.run.lead.platform, new.run.lead.platform)):
+        notes.append("No difference was seen in the two sides' arguments, or in the files loaded by their first step.")
     report = report_of(Verdict.SAME, f"{_both(old, new)} gave the same bits.", [old.run, *new.runs], notes=notes)
-    report = replace(report, caveat="Code that these steps do not reach can still differ. For more, raise --steps.")
-    if not (old.run.lead.platform and new.run.lead.platform):
-        return report
-    if changes := changes_between(old.run.lead.platform, new.run.lead.platform).clauses:
-        return replace(report, facts=(("despite", listed(changes)),))
-    note = "Both had loaded the same Python files by their first step, and seem to have had the same arguments."
-    return replace(report, notes=(*notes, note))
+    caveat = "Code that these steps do not reach can still differ. For more, raise --steps."
+    return replace(report, facts=facts, caveat=caveat)
 
 
 def _place_in_record(baseline: Baseline, *arms: Arm) -> tuple[int, list[str]]:
