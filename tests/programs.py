@@ -7,7 +7,6 @@ import os
 import runpy
 import sys
 import textwrap
-
 from unittest import mock
 
 import forked

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 from programs import check, write_program
+from samebits.runs.recording import read_recording, write_recording
 
 from samebits.model.errors import UsageError
-from samebits.runs.recording import read_recording, write_recording
 
 TRAINER = """
 import sys
@@ -64,7 +64,12 @@ def test_a_change_is_named_and_can_be_accepted(folder):
     edit(folder, LATE_EDIT)
     report = check(folder, *AGAINST)
     (finding,) = report["findings"]
-    assert (report["verdict"], report["launches"], finding["cause"], finding["step"]) == ("different", 2, "code-change", 9)
+    assert (report["verdict"], report["launches"], finding["cause"], finding["step"]) == (
+        "different",
+        2,
+        "code-change",
+        9,
+    )
     assert "the loss" in finding["summary"] and "train.py" in finding["summary"]
     before = (folder / "base.record").read_bytes()
     assert check(folder, *AGAINST, "--update")["verdict"] == check(folder, *AGAINST)["verdict"] == "same"

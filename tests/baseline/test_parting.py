@@ -65,8 +65,8 @@ def build(): return nn.Sequential(nn.Identity(), nn.Linear(8, 16), Norm(16), nn.
         ("random-draw", 1, "aten.randn"),
     ),
     "clipping": (
-        "def after_backward(): nn.utils.clip_grad_value_(model.parameters(), 1e-3)  # here",
-        ("one-run-only", 1, "aten.clamp_"),
+        "def after_backward(): nn.utils.clip_grad_value_(model.parameters(), 1e-3, True)  # here",
+        ("one-run-only", 1, "aten._foreach_clamp_min_"),
     ),
     "zeros in place of ones": (
         """
@@ -103,7 +103,10 @@ def test_an_edit_is_traced_to_its_line(tmp_path, old, name):
     edit, expected = EDITS[name]
     finding = parting(old, traced(tmp_path, edit, Window(0, 3)))
     assert (finding.origin, finding.step, finding.op) == expected
-    assert (finding.locations[0].file, finding.locations[0].line) == (str(tmp_path / "train.py"), line_of(TRAINER % edit))
+    assert (finding.locations[0].file, finding.locations[0].line) == (
+        str(tmp_path / "train.py"),
+        line_of(TRAINER % edit),
+    )
 
 
 def test_a_removed_op_is_shown_in_the_old_program(tmp_path, old):

@@ -71,7 +71,9 @@ def test_the_working_tree_is_compared_with_a_revision_and_nothing_is_touched(tmp
 def test_two_revisions_leave_the_working_tree_out(tmp_path):
     folder = repository(tmp_path)
     git(folder, "mv", "net/layers.py", "net/moved.py")
-    (folder / "net/layers.py").write_text("from .moved import activate as old\ndef activate(x): return old(x * 2 / 2)\n")
+    (folder / "net/layers.py").write_text(
+        "from .moved import activate as old\ndef activate(x): return old(x * 2 / 2)\n"
+    )
     git(folder, "add", ".")
     git(folder, "commit", "-m", "Refactor")
     (folder / "net/moved.py").write_text(NEW)

@@ -104,13 +104,13 @@ def find_parting(first: Sequence[Op], second: Sequence[Op], step: int, slots: Co
         names.setdefault(slot.kind.value if step else INITIAL, set()).add(slot.name)
     states = old.state(names), new.state(names)
     frontiers = old.frontier(states[0], new.values), new.frontier(states[1], old.values)
-    if any(frontiers):
-        return _origin(old, new, *_counterparts(old, new, *frontiers))
-    # Each program has the other's bits somewhere else, as when weights start from zeros in place of ones.
-    last = [next(p.makers(*state[0]), None) if state else None for p, state in zip((old, new), states, strict=True)]
-    if last[0] and last[1] and _value(last[0][1]) != _value(last[1][1]):
-        return _origin(old, new, last[0][0], last[1][0])
-    return None
+    ours, theirs = _counterparts(old, new, *frontiers)
+    if not (ours and theirs) and not any(op.inputs for op in (ours, theirs) if op):
+        # A program has the other's bits somewhere else, as when weights start from zeros in place of ones.
+        last = [next(p.makers(*state[0]), None) if state else None for p, state in zip((old, new), states, strict=True)]
+        if last[0] and last[1] and _value(last[0][1]) != _value(last[1][1]):
+            ours, theirs = ours or last[0][0], theirs or last[1][0]
+    return _origin(old, new, ours, theirs)
 
 
 def _counterparts(old: _Program, new: _Program, olds: list[Op], news: list[Op]) -> tuple[Op | None, Op | None]:

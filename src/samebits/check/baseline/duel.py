@@ -66,7 +66,8 @@ def settle(launcher: Launcher, duel: Duel, summary: str, fewest_runs: int) -> Re
 def _trace_both(launcher: Launcher, arms: Sequence[Arm], difference: Difference) -> tuple[list[Run], str]:
     """Both traced runs, or else why not. They share a hash seed, which therefore cannot be what parts them."""
     window = replace(window_around(difference, max(difference.step, 1)), sources=False)
-    variation, runs = launcher.variation(2), []
+    variation = launcher.variation(2)
+    runs: list[Run] = []
     for arm in arms:
         try:
             launcher.require_budget(1 if runs else 2)
