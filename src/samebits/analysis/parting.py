@@ -30,9 +30,9 @@ def _value(operand: Operand) -> _Value:
 class _Program:
     """One trace, as far as it leads to the state of one step."""
 
-    def __init__(self, ops: Sequence[Op], step: int) -> None:
+    def __init__(self, ops: Sequence[Op], step: int, kinds: Collection[str]) -> None:
         self.side = Side(ops)
-        marks = [op for op in ops if op.step == step and op.operator.role is Role.MARK and op.operator.name in _STATE]
+        marks = [op for op in ops if op.step == step and op.operator.role is Role.MARK and op.operator.name in kinds]
         self.marks = {op.operator.name: op for op in marks}
         self.values: set[_Value] = set()  # not those of an evaluation, which may have met the other's batch
         self.readers: dict[Op, list[Op]] = {}
@@ -97,7 +97,9 @@ class _Program:
 
 def find_parting(first: Sequence[Op], second: Sequence[Op], step: int, slots: Collection[Slot]) -> Origin | None:
     """Where the difference in `slots` at `step` began. None if no traced op shows it."""
-    old, new = _Program(first, max(step, 1)), _Program(second, max(step, 1))
+    # If the loss differs, so does the forward pass. The other's backward pass may have its bits by chance, as in 2 * x.
+    kinds = {Kind.LOSS.value} if any(slot.kind is Kind.LOSS for slot in slots) else _STATE
+    old, new = _Program(first, max(step, 1), kinds), _Program(second, max(step, 1), kinds)
     slots = [slot for slot in slots if slot.kind in BEFORE_UPDATE] or slots
     names: dict[str, set[str]] = {}
     for slot in slots:
