@@ -126,8 +126,8 @@ def _judge(changes: Changes, input_differs: bool) -> tuple[str, str, str]:
     if has_moved:
         why = _how_it_rounds(rounding) if rounding else f"the platform is not ({listed(changes.platform)})"
         advice = (
-            "Keep a record for each kind of machine and each set of versions, or go back to the first platform. "
-            "samebits check --vary threads,isa -- COMMAND shows which ops depend on the CPU."
+            "Keep a record for each kind of machine and each set of versions. To see which ops depend on the CPU: "
+            "samebits check --vary threads,isa -- COMMAND"
         )
         return "platform", f"The program is the same, but {why}.", advice
     if changes.threads:

@@ -107,8 +107,13 @@ def _explained(baseline: Baseline, found: Sequence[Difference], offset: int, tra
             "programs from this checkpoint, add --revisions OLD_COMMIT or --versus 'OLD COMMAND'."
         )
         return replace(explained, cause="unknown", summary=f"{finding.summary} {why}", advice=advice)
-    accept = "" if offset else " If the change is meant, accept it with --update."
-    return replace(explained, advice=f"{explained.advice or ''}{accept}".strip() or None)
+    hints = {
+        "If the command resumes, no step of the record has its checkpoint's weights.": not first.step,
+        "Data files are not recorded, and may have changed too.": input_differs and explained.cause != "unknown",
+        "If the change is meant, accept it with --update.": not offset,
+        explained.advice or "": True,
+    }
+    return replace(explained, advice=" ".join(hint for hint, applies in hints.items() if applies).strip() or None)
 
 
 def _other_ending(baseline: Baseline, run: Run, steps: int) -> Finding | None:
@@ -156,7 +161,9 @@ def update_record(launcher: Launcher, request: Request) -> Report:
             return _accept(launcher, request, arm, "replaced", ["The old record was of other ranks, or had no step."])
         if excerpt.offset:
             raise UsageError(f"the job resumes after step {excerpt.offset} of {path}, so it cannot replace the whole")
-        if report.verdict is Verdict.SAME and run.lead.last_step <= baseline.last_step:
+        is_whole = run.lead.last_step >= baseline.last_step
+        has_news = report.facts or baseline.is_cut_off or run.lead.last_step > baseline.last_step
+        if report.verdict is Verdict.SAME and not (is_whole and has_news):
             return replace(report, notes=(*report.notes, f"{path} needs no update, and was left as it is."))
         notes = [*baseline.notes, *(f"Accepted, at step {f.step}: {f.summary}" for f in report.findings)]
         if baseline.last_step != run.lead.last_step:

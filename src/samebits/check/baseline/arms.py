@@ -15,7 +15,7 @@ from ...model.findings import Finding, Location, Report, Verdict
 from ...model.plan import Variation, Window
 from ...model.records import Record
 from ...model.runs import Run
-from ...runs.launch import Launcher, Setup
+from ...runs.launch import Launcher, Progress, Setup
 from ..reports import inconclusive, with_source
 from ..rerun import check_rerun
 
@@ -47,16 +47,26 @@ class Arm:
         return self.runs[0]
 
 
+class _ProgressOfArm:
+    """Says whose run it is."""
+
+    def __init__(self, progress: Progress, arm: Arm) -> None:
+        self._begin, self._arm = progress.begin, arm
+        self.advance, self.output, self.end, self.say = progress.advance, progress.output, progress.end, progress.say
+
+    def begin(self, name: str, steps: int) -> None:
+        self._begin(f"{self._arm.name}, {name}" if self._arm.name else name, steps)
+
+
 @contextlib.contextmanager
 def _running(launcher: Launcher, arm: Arm) -> Iterator[None]:
-    before = launcher.setup, launcher.folder
+    before = launcher.setup, launcher.folder, launcher.progress
     launcher.setup, launcher.folder = arm.setup, launcher.folder / arm.folder
-    if arm.name:
-        launcher.progress.say(f"Running {arm.name}.")
+    launcher.progress = _ProgressOfArm(launcher.progress, arm)
     try:
         yield
     finally:
-        launcher.setup, launcher.folder = before
+        launcher.setup, launcher.folder, launcher.progress = before
 
 
 def start(launcher: Launcher, arm: Arm, steps: int, variation: int) -> Run:

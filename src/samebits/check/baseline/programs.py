@@ -38,8 +38,10 @@ def compare_commands(launcher: Launcher, request: Request, baseline: Baseline | 
     report = _compare(launcher, request, old, new, baseline)
     if report.verdict is Verdict.SAME and (passed_over := next(bypassed(*imports), None)):
         summary = "Both commands imported {}, and neither {}, so their agreement proves nothing.".format(*passed_over)
-        advice = "The package seems to be installed. Begin that command with: env PYTHONPATH=ITS_FOLDER:$PYTHONPATH"
-        advice = f"{advice}, inside sh -c '...'. For two commits, --revisions does that by itself."
+        advice = (
+            "The package seems to be installed. Compare two commits with --revisions, or put each checkout on its own "
+            "path: sh -c 'PYTHONPATH=FOLDER:$PYTHONPATH python ...'"
+        )
         raise Incomplete(Finding("environment", summary, advice=advice))
     return report
 
@@ -60,13 +62,13 @@ def compare_revisions(launcher: Launcher, request: Request, baseline: Baseline |
 def _start_in(launcher: Launcher, request: Request, tree: Tree, changed: frozenset[str], number: int) -> Arm:
     """If the run imports another copy of the project, it is made again with the tree ahead on Python's path."""
     path = [tree.inside(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    for folder in ("old", "old-on-path") if number == 0 else ("new", "new-on-path"):
+    for folder in (side := ("old", "new")[number], f"{side}-on-path"):
         arm = _arm_in(tree, folder, request.command, str(launcher.store.working_directory), path)
         try:
             start(launcher, arm, request.steps, number)
         except Incomplete:
             # A script may fail on a package of another revision before its first step, and list no imports.
-            if folder.endswith("path") or not arm.runs or not (roots := folders_blamed(tree, arm.run.output)):
+            if folder != side or not arm.runs or not (roots := folders_blamed(tree, arm.run.output)):
                 raise
             path = [*roots, *path]
             continue
