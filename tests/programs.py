@@ -42,7 +42,13 @@ def _launch(name, plan, environment, variables):
     process.start()
     process.join()
     paths = sorted(os.path.join(plan.records, name) for name in os.listdir(plan.records) if name.endswith(".record"))
-    return Run(name, plan, Ending.EXITED, process.exitcode, tuple(replace(read_record(path), imports_torch=True) for path in paths))
+    return Run(
+        name,
+        plan,
+        Ending.EXITED,
+        process.exitcode,
+        tuple(replace(read_record(path), imports_torch=True) for path in paths),
+    )
 
 
 def write_program(path, source):

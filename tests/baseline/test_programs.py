@@ -143,7 +143,9 @@ def test_only_a_thread_count_that_took_effect_gives_same(tmp_path, own_count, ve
 
 def test_an_instruction_set_that_did_not_change_is_inconclusive(tmp_path):
     undo = "import os; [os.environ.pop(n, 0) for n in ('ATEN_CPU_CAPABILITY', 'ONEDNN_MAX_CPU_ISA', 'MKL_CBWR')]"
-    (tmp_path / "train.py").write_text(f"{undo}\nimport torch; from torch import nn; torch.manual_seed(0)\n{SUMS % 'SIZE = 8'}")
+    (tmp_path / "train.py").write_text(
+        f"{undo}\nimport torch; from torch import nn; torch.manual_seed(0)\n{SUMS % 'SIZE = 8'}"
+    )
     report = check(tmp_path, "--vary", "isa")
     assert report["verdict"] == "inconclusive" and "could not be varied" in report["findings"][0]["summary"]
 
