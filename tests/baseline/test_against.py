@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 from programs import check, write_program
-from samebits.runs.recording import read_recording, write_recording
 
 from samebits.model.errors import UsageError
+from samebits.runs.recording import read_recording, write_recording
 
 TRAINER = """
 import sys
