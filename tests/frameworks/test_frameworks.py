@@ -47,6 +47,7 @@ def test_the_trainer_differs_with_a_random_collator_in_mid_epoch_only(tmp_path):
 def test_lightning_loses_the_generator(tmp_path):
     (finding,) = resume(tmp_path, "lightning_module.py")["findings"]
     assert (finding["cause"], finding["step"], finding["fix"]["proved"]) == ("state-rng", 5, True)
+    assert finding["summary"] == "The state of torch's global generator is not restored."
     assert "on_save_checkpoint" in finding["advice"]
     assert "saves" in marks(finding)
 

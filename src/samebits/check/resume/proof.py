@@ -165,10 +165,9 @@ class Proof:
         return findings_for(losses, self._resumption, Fix(summary, proved=True, runs=1))
 
     def _unproved(self) -> list[Finding]:
-        """State that is plainly lost is named all the same. Then comes what is known of the rest."""
-        differing = [
-            m for m in self._mismatches.values() if m.remedy not in (*self._idle, *self._unused_generators(), *_DATA)
-        ]
+        """State that is plainly lost is named all the same."""
+        harmless = (*self._idle, *self._unused_generators(), *_DATA)
+        differing = [m for m in self._mismatches.values() if m.remedy not in harmless]
         evident = [self._loss(m.remedy, None) for m in differing if m.part in _EVIDENT]
         first_batch = self._resumption.first_batch
         may_be_shuffled = not self._mismatches or any(m.part is Part.GENERATOR for m in differing)
