@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import forked  # noqa: F401  it sets up the fork server
+import pytest
 
 from samebits.check.replicas import check_replicas
 from samebits.check.request import Request
@@ -105,3 +106,8 @@ def check_ranks(folder, source, world=3, steps=20, most_launches=3, **options):
     report = check_replicas(launcher, Request((), steps, 2, guarantee="replicas", **options))
     lines = {line.partition("# ")[2]: number for number, line in enumerate(text.splitlines(), 1)}
     return report, lines
+
+
+def slow_but(quick, names):
+    """All the names as parameters. CI has time for the quick ones."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]

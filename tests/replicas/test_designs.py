@@ -1,7 +1,7 @@
 """Jobs whose ranks differ by design raise no alarm, and a job with nothing to compare is not called the same."""
 
 import pytest
-from forked_ranks import PRELUDE, ForkedLauncher, check_ranks
+from forked_ranks import PRELUDE, ForkedLauncher, check_ranks, slow_but
 
 from samebits.analysis.compare import differences, steps_compared
 from samebits.model.findings import Verdict
@@ -229,7 +229,15 @@ def backward():
 }
 
 
-@pytest.mark.parametrize("name", SAME)
+QUICK = {
+    *("batch norm, accumulation and a scaler", "local buffers, an ignored weight and an average on rank 0"),
+    *("a head for each rank, and a probe on rank 0", "a sharded update by hand", "experts from one seed"),
+    *("tensor parallelism by hand, in two replicas", "one flat all-reduce, without an optimizer"),
+    *("one process", "fully sharded", "a head from one seed, with its own optimizer"),
+}
+
+
+@pytest.mark.parametrize("name", slow_but(QUICK, SAME))
 def test_same(tmp_path, name):
     source, world, compared, left_out = SAME[name]
     report, _ = check_ranks(tmp_path, DEFAULTS + source, world)
@@ -239,7 +247,7 @@ def test_same(tmp_path, name):
     assert left_out in facts["left out"]
 
 
-@pytest.mark.parametrize("name", INCONCLUSIVE)
+@pytest.mark.parametrize("name", slow_but(QUICK, INCONCLUSIVE))
 def test_inconclusive(tmp_path, name):
     source, world, words = INCONCLUSIVE[name]
     report, _ = check_ranks(tmp_path, DEFAULTS + source, world)

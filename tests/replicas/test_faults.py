@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from forked_ranks import check_ranks
+from forked_ranks import check_ranks, slow_but
 
 from samebits import fingerprint
 from samebits.analysis.replicas.flips import Flip, single_flip
@@ -168,6 +168,28 @@ FAULTS = {
         loop(before=f"{BY_HAND}\n    {ON_ONE} flip(net[0].bias.grad)  # here", wrap="net"),
         *("corruption", 3, (1,), "gradient of 0.bias"),
     ),
+    "flip before the first step": Fault(
+        loop("if rank == 1: flip(net[0].weight)", "model(batch()).sum().backward()  # here"),
+        "corruption",
+        0,
+        (1,),
+        "0.weight changed on rank 1",
+        3,
+    ),
+    "flip between the all-reduce and the division": Fault(
+        loop(
+            before="for p in net.parameters():\n        dist.all_reduce(p.grad)\n"
+            f"        {ON_ONE} flip(p.grad)  # here\n        p.grad /= world",
+            wrap="net",
+        ),
+        *("corruption", 3, (1,), "no op wrote", 3),
+    ),
+    "a forward pass that writes weights": Fault(
+        loop(forward="model(torch.randint(50, (4,), generator=data)).sum().backward()  # here").replace(
+            "net = mlp()", "net = nn.Embedding(50, 4, max_norm=1.0)"
+        ),
+        *("collective", 0, None, "from data that differs"),
+    ),
     "flip in the optimizer's state": Fault(
         loop(before=f"{ON_ONE} flip(opt.state[net[0].bias]['exp_avg_sq'])  # here"),
         *("corruption", 3, (1,), "exp_avg_sq of 0.bias"),
@@ -201,7 +223,14 @@ mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+QUICK = {
+    *("seeded by rank", "bypassed wrapper", "added after wrapping", "no_sync on the last microbatch"),
+    *("all_reduce of some gradients", "learning rate by rank", "clipping on one rank", "skipped step"),
+    *("flip in a weight", "flip in a gradient, then clipping", "flip that does not repeat", "op that does not repeat"),
+}
+
+
+@pytest.mark.parametrize("name", slow_but(QUICK, FAULTS))
 def test_fault(tmp_path, name):
     fault = FAULTS[name]
     report, lines = check_ranks(tmp_path, fault.source, fault.world)

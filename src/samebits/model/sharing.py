@@ -12,6 +12,7 @@ Lines = tuple[Place, ...]  # the user's, innermost first
 # The parts of a tensor that are fingerprinted. Any other part is a key of an optimizer's state.
 VALUE, GRADIENT = "(value)", "(gradient)"
 SETTINGS = "(settings)"  # no tensor: what a traced run watches when the optimizer's settings differ
+MARK = "@"  # begins the names that a moment gives tensors in a trace
 
 
 class At(str, enum.Enum):
@@ -135,7 +136,7 @@ class Moment:
 
 
 def mark_name(serial: int, number: int, part: str) -> str:
-    return f"{serial}:{number}:{part}"
+    return f"{MARK}{serial}:{number}:{part}"
 
 
 def marked_by(name: str) -> tuple[int, str]:

@@ -70,16 +70,20 @@ def _from_story(suspect: Suspect, story: Story, events: Sequence[Sequence[Event]
     if root.way is Way.OUTSIDE:
         return _corruption(suspect, suspect.pair[root.side], root)
     if root.way is Way.DELIVERED and root.op and (writer is None or writer.operator.name == "aten.copy_"):
-        if suspect.flip():
+        if root.is_one_bit:
             return _corruption(suspect, None, replace(root, op=None, last_seen=root.op))
         summary = f"{suspect.subject} differs after {root.op.operator.name}, which should have made it equal."
-        return _cause(suspect, "collective", "delivered", summary, root.op, How.RECEIVED)
+        # An all-reduce that served most ranks well may have been followed by a write behind torch's back.
+        name = "unknown" if suspect.has_majority and "allreduce" in root.op.operator.name else "collective"
+        return _cause(suspect, name, "delivered", summary, root.op, How.RECEIVED)
     if story.differed_before and suspect.parting.part == GRADIENT:
         return never_reduced(suspect)
     if writer is None or root.way is Way.UNTRACED:
         return None
     if story.only_on is not None:
         return _one_rank(suspect, writer, suspect.pair[story.only_on])
+    if writer.site.module is not None and root.op is not writer:  # in a forward pass, whose data may well be random
+        return _other_result(suspect, writer, Root(Way.LOCAL))
     if drawn := _draw_behind(root, events):
         return _drawn(suspect, writer, *drawn)
     return _other_result(suspect, writer, root)
@@ -118,7 +122,7 @@ def _other_result(suspect: Suspect, writer: Op, root: Root) -> Cause:
         cause = _cause(suspect, "uninitialized-memory", "value", summary, op, How.UNWRITTEN)
         return replace(cause, advice="Initialise every element of it, or allocate it with torch.zeros.")
     summary = f"{writes} from data that differs between the ranks."
-    fault = _start_fault(suspect) if suspect.parting.is_initial else "value"
+    fault = _start_fault(suspect) if suspect.parting.is_initial and writer.site.module is None else "value"
     return _cause(suspect, "collective", fault, summary, writer, None, source)
 
 
@@ -166,7 +170,7 @@ def _corruption(suspect: Suspect, rank: int | None, root: Root) -> Cause:
     places = [
         (_line_of_change(suspect), "the bits changed while this line ran"),
         (_lines_of(root.op), f"first read here afterwards{f', by {reader.operator.name}' if reader else ''}"),
-        (_lines_of(root.last_seen), "the bits were still right here"),
+        (_lines_of(root.last_seen), "the last op before that" if root.way is Way.DELIVERED else "still right here"),
     ]
     advice = advice_on("corruption", suspect.framework, suspect.name)
     ranks = None if rank is None else suspect.changed_alone() or (rank,)
@@ -176,7 +180,8 @@ def _corruption(suspect: Suspect, rank: int | None, root: Root) -> Cause:
 def _changed_tensor(suspect: Suspect, root: Root) -> str:
     """It may be another than the first to differ, since clipping spreads one gradient's fault to all."""
     if root.mark is None:
-        return suspect.subject if suspect.flip() else f"the memory that {suspect.subject} is computed from"
+        is_itself = suspect.flip() or root.way is Way.DELIVERED
+        return suspect.subject if is_itself else f"the memory that {suspect.subject} is computed from"
     number, part = marked_by(root.mark)
     held = suspect.replicas[suspect.pair[root.side]].held
     return describe(next((name for name in held if held[name].number == number), suspect.name), part)

@@ -11,8 +11,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...model.traces import INITIAL, UNREAD, Op, Operand, Role
+from ...model.sharing import MARK
+from ...model.traces import UNREAD, Op, Operand, Role
 from ..align import align
+from .flips import single_flip
 
 _MOST_OPS = 20_000
 
@@ -39,6 +41,7 @@ class Root:
     side: int = 0  # which of the two traces `op` is in
     last_seen: Op | None = None  # for OUTSIDE: where the bits were still right; `op` is the first to read them after
     mark: str | None = None  # for OUTSIDE: a name of the tensor that changed
+    is_one_bit: bool = False  # for DELIVERED: whether that is all the difference
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Trace:
         self.marks: dict[str, _Read] = {}
         self._uses: dict[int, list[Op]] = defaultdict(list)  # by storage
         for op in ops:
-            if op.operator.role is Role.MARK and op.operator.name == INITIAL:
+            if op.operator.role is Role.MARK and op.scalars.startswith(f'["{MARK}'):
                 self.marks |= {name: _Read(op, x) for name, x in zip(json.loads(op.scalars), op.inputs, strict=False)}
             if op.operator.role is not Role.SELECT:
                 for storage in {operand.storage for operand in (*op.inputs, *op.outputs)}:
@@ -69,7 +72,7 @@ class Trace:
 
     def position_of(self, serial: int) -> int:
         """Where a moment is in the trace; before all ops if it was not traced."""
-        return next((read.op.index for name, read in self.marks.items() if name.startswith(f"{serial}:")), -1)
+        return next((read.op.index for name, read in self.marks.items() if name.startswith(f"{MARK}{serial}:")), -1)
 
     def last_write(self, read: _Read) -> _Read | None:
         return next((seen for seen, wrote in self._history(read) if wrote), None)
@@ -137,7 +140,12 @@ class _Walk:
             self._differed_before |= is_itself
             self._roots.append(Root(Way.LOCAL))
         elif ours and theirs and self._partners.get(ours.op) is theirs.op:
-            self._explain_pair(ours, theirs, is_itself)
+            if ours.op.operator.role is Role.COLLECTIVE:
+                first, second = (read.operand for read in reads)
+                flip = single_flip(first.bits, second.bits, first.layout.dtype, first.layout.shape)
+                self._roots.append(Root(Way.DELIVERED, ours.op, theirs.op, is_one_bit=flip is not None))
+            else:
+                self._explain_pair(ours, theirs, is_itself)
         else:
             unpaired = ours is not None and (theirs is None or ours.op not in self._partners)
             self._explain_single(reads, int(not unpaired), ours if unpaired else theirs, is_itself)  # type: ignore[arg-type]
@@ -159,9 +167,6 @@ class _Walk:
 
     def _explain_pair(self, ours: _Read, theirs: _Read, is_itself: bool) -> None:
         op, partner = ours.op, theirs.op
-        if op.operator.role is Role.COLLECTIVE:
-            self._roots.append(Root(Way.DELIVERED, op, partner))
-            return
         if ours.operand.bits == theirs.operand.bits != UNREAD:  # it wrote another part, so look further back
             self._waiting.append(((_Read(op, ours.operand), _Read(partner, theirs.operand)), is_itself))
             return
