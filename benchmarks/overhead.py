@@ -1,7 +1,7 @@
 """What recording, tracing and pins cost a training step, beside a bare process and PyTorch's DebugMode.
 
 Each contender is a process of its own, entered by the real probe, and they take turns.
-As under the keeper, the probe guards no files.
+As under the keeper, the probe guards no files. The arguments `10M`, `tiny` and `recording` narrow it down.
 """
 
 import json
@@ -16,15 +16,15 @@ from pathlib import Path
 from timing import interleave, ratio, row
 
 from samebits.model.pins import SAFE_PINS
-from samebits.model.plan import Plan, Window, boot_file
+from samebits.model.plan import Plan, RealJob, Window, boot_file
 from samebits.runs.environment import job_environment, pinned_environment
 from samebits.runs.reading import read_record, read_trace
+from samebits.runs.recording import read_recording
 from samebits.runs.store import Store
 
 FOREVER = 10**9
 # A check traces inside the optimizer's step only when loss and gradients agree and the weights do not.
 WINDOWS = {
-    "recorded": None,
     "traced": Window(2, FOREVER, optimizer=False, sources=True),
     "every op": Window(2, FOREVER, sources=True),
 }
@@ -42,6 +42,9 @@ class Trainee:
             os.makedirs(self.plan.records)
             self.plan.save()
             environment = job_environment(self.plan, store.install_probe(), environment)
+        elif observer == "recorded":
+            self.job = RealJob(str(store.path / "run.rec"), "benchmark")
+            environment = pinned_environment((), str(Path(boot_file()).parent), environment) | self.job.variables()
         elif observer == "pinned":
             environment = pinned_environment(SAFE_PINS, str(Path(boot_file()).parent), environment)
         command = [sys.executable, Path(__file__).with_name("trainee.py"), size, observer]
@@ -58,7 +61,7 @@ class Trainee:
         return str(next(Path(self.plan.records).glob("*.record")))
 
     def has_recorded(self, steps):
-        return read_record(self.record).last_step == steps
+        return (read_record(self.record) if self.plan else read_recording(self.job.record)).last_step == steps
 
     def bytes_per_op(self):
         return os.path.getsize(self.record) / len(read_trace(self.record, FOREVER))
@@ -68,11 +71,11 @@ def measure(size, steps, rounds, targets):
     with tempfile.TemporaryDirectory() as folder:
         store = Store(Path(folder), Path.cwd())
         store.create()
-        trainees = {
-            name: Trainee(size, name, store) for name in ("bare", *WINDOWS, "pinned", "empty mode", "DebugMode")
-        }
+        others = () if "recording" in sys.argv else (*WINDOWS, "pinned", "empty mode", "DebugMode")
+        trainees = {name: Trainee(size, name, store) for name in ("bare", "recorded", *others)}
         interleave({name: lambda t=trainee: t.train(steps) for name, trainee in trainees.items()}, rounds)
-        assert all(trainees[name].has_recorded(2 + steps * (rounds + 2)) for name in WINDOWS), "the probe stopped"
+        probed = trainees.keys() & {"recorded", *WINDOWS}
+        assert all(trainees[name].has_recorded(2 + steps * (rounds + 2)) for name in probed), "the probe stopped"
         seconds = {name: [total for total, _ in trainee.turns[-rounds:]] for name, trainee in trainees.items()}
         share = statistics.median(probe / (total - probe) for total, probe in trainees["recorded"].turns[-rounds:])
         row(f"A step of the {size} GPT", f"{1000 * statistics.median(seconds['bare']) / steps:.1f} ms")
@@ -87,10 +90,12 @@ def measure(size, steps, rounds, targets):
             ("empty mode", "a dispatch mode that does nothing"),
             ("DebugMode", "DebugMode with hashes"),
         ):
-            target = targets["traced"] if WINDOWS.get(name) else ""
-            row(f"  {label}, beside bare", ratio(seconds[name], seconds["bare"]), target)
-        sizes = " and ".join(f"{trainees[name].bytes_per_op():.0f}" for name in ("traced", "every op"))
-        row("  bytes per op in those two traced records", sizes, "at most 100")
+            if name in trainees:
+                target = targets["traced"] if name in WINDOWS else ""
+                row(f"  {label}, beside bare", ratio(seconds[name], seconds["bare"]), target)
+        if others:
+            sizes = " and ".join(f"{trainees[name].bytes_per_op():.0f}" for name in WINDOWS)
+            row("  bytes per op in those two traced records", sizes, "at most 100")
         for trainee in trainees.values():
             trainee.process.communicate()
 

@@ -16,6 +16,7 @@ _COMMANDS = {
     "check": "Run a training command twice; if its bits differ, find why and prove a fix.",
     "clean": "Remove saved runs.",
     "demo": "Find and fix the bug in a small bundled trainer.",
+    "diff": "Compare two records, or two checkpoints.",
     "report": "Show a saved report again.",
     "run": "Run the real job, with a record or with pins.",
 }
