@@ -104,7 +104,7 @@ def diff(folder, steps=1000, tensors=300, target="at most 10 s and 500 MiB"):
     assert (finding["step"], finding["ranks"]) == (steps - 10, [ODD_RANK])
     label = f"diff of {RANKS:,} ranks x {steps:,} steps x {tensors} tensors"
     row(label, f"{seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB", target)
-    row("  of that, on a processor", f"{usage.ru_utime + usage.ru_stime:.1f} s")
+    row("  on processors, in all", f"{usage.ru_utime + usage.ru_stime:.1f} s")
     row(f"  beside cat of the {2 * pair[0].stat().st_size / 1e9:.1f} GB", f"{seconds / floor:.1f}x")
 
 

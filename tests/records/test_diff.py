@@ -170,6 +170,14 @@ def test_no_changed_byte_passes_as_same_or_as_different(diff):
             assert position < len(HEADER) or "damaged" in str(error)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_second_process_scans_a_large_recording_alike(diff, monkeypatch):
+    monkeypatch.setattr("samebits.runs.scanning._WORTH_A_PROCESS_BYTES", 0)
+    assert diff(blocks(3000), blocks(3000, changes={2500: ["weight:b"]})).findings[0].step == 2500
+    with pytest.raises(FormatError, match="/b is damaged"):
+        diff(blocks(3), [*blocks(3), StreamEncoder().frame(Frame.CHANNEL, b"{}")])
+
+
 def test_gzip_reads_alike_even_cut_off(diff):
     packed = gzip.compress(b"".join(blocks(300)))
     assert outcome(diff([packed], blocks(300))) == ("same", 300)

@@ -14,7 +14,7 @@ from ..analysis.figures import drift
 from ..model.errors import UsageError
 from ..model.findings import Coverage, Entry, Finding, Report, Verdict
 from ..model.records import DECISIVE, Kind, Slot
-from ..runs.recording import OpenRecording, open_recording
+from ..runs.recording import OpenRecording, open_both
 from ..runs.streams import Stream
 from .parting import StreamPair, earliest_differences, pair_streams
 
@@ -24,8 +24,8 @@ _EXAMPLES = 8
 
 
 def diff_records(first: str, second: str) -> Report:
-    with open_recording(first) as ours, open_recording(second) as theirs:
-        return _compare((ours, theirs))
+    with open_both(first, second) as sides:
+        return _compare(sides)
 
 
 def _compare(sides: Sides) -> Report:

@@ -16,7 +16,7 @@ from ..model.recordings import HEADER, RECORDING_FORMAT, StreamEncoder
 from ..model.records import FILE_HEADER, MAGIC, RECORD_FORMAT, Frame, Names, Record, Slot
 from .opening import open_plain, records_in, scratch_file
 from .reading import read_late_weights, read_record
-from .scanning import Scan
+from .scanning import Scan, scan_both
 from .streams import Stream
 
 
@@ -85,10 +85,19 @@ def write_recording(path: str | os.PathLike[str], records: Sequence[Record]) -> 
 @contextlib.contextmanager
 def open_recording(path: str) -> Iterator[OpenRecording]:
     with _as_recording(path) as file:
-        scan = Scan(file, path)
-        streams = [stream for stream in scan.streams.values() if stream.checks and _is_described(stream.record)]
-        streams.sort(key=_place)
-        yield OpenRecording(path, *_attempts(path, streams), scan.damage)
+        yield _opened(path, Scan(file, path))
+
+
+@contextlib.contextmanager
+def open_both(first: str, second: str) -> Iterator[tuple[OpenRecording, OpenRecording]]:
+    with _as_recording(first) as ours, _as_recording(second) as theirs:
+        scans = scan_both((ours, first), (theirs, second))
+        yield _opened(first, scans[0]), _opened(second, scans[1])
+
+
+def _opened(path: str, scan: Scan) -> OpenRecording:
+    streams = [stream for stream in scan.streams.values() if stream.checks and _is_described(stream.record)]
+    return OpenRecording(path, *_attempts(path, sorted(streams, key=_place)), scan.damage)
 
 
 def _is_described(record: Record) -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
+import signal
 import zlib
 from typing import BinaryIO
 
@@ -16,6 +19,7 @@ from .streams import Stream
 
 _CHUNK_BYTES = 512 << 10  # it stays in the processor's cache
 _SEARCHED_BYTES = 8 << 20  # for whole blocks behind damaged ones, in all
+_WORTH_A_PROCESS_BYTES = 64 << 20
 _FRAME_START = KEY_BYTES + FRAME_HEADER.size
 _FRAMES = {frame.value: frame for frame in Frame}
 
@@ -26,7 +30,7 @@ class Scan:
     def __init__(self, file: BinaryIO, path: str) -> None:
         self.streams: dict[bytes, Stream] = {}
         self.damage: int | None = None  # the first byte that could not be read, other than at a cut-off end
-        self._file, self._path = file, path
+        self._descriptor, self._path = file.fileno(), path
         self._size = os.fstat(file.fileno()).st_size
         self._channels: dict[bytes, tuple[Stream, int, int, int]] = {}  # with a block's split and size, and the seed
         self._search_left = _SEARCHED_BYTES
@@ -39,7 +43,7 @@ class Scan:
             wanted = max(wanted, min(2 * used + 4096, _CHUNK_BYTES))
 
     def _read(self, position: int, size: int) -> bytes:
-        return os.pread(self._file.fileno(), min(size, self._size - position), position)
+        return os.pread(self._descriptor, min(size, self._size - position), position)
 
     def _take_steps(self, data: bytes, base: int) -> tuple[int, int]:
         """Up to the first thing that is no whole and sound step: its place, and its size if it is a step."""
@@ -96,7 +100,7 @@ class Scan:
 
     def _apply(self, kind: bytes, identifier: bytes, payload: bytes, position: int) -> None:
         if identifier not in self.streams:
-            self.streams[identifier] = Stream(self._file, Record(self._path, imports_torch=True))
+            self.streams[identifier] = Stream(self._descriptor, Record(self._path, imports_torch=True))
         stream = self.streams[identifier]
         try:
             match _FRAMES.get(kind):
@@ -126,3 +130,32 @@ class Scan:
         stream.channels[key] = channel
         size = KEY_BYTES + channel.body.size + CHECK.size
         self._channels[key] = stream, KEY_BYTES + 8 * channel.compared, size, channel.seed
+
+
+def scan_both(first: tuple[BinaryIO, str], second: tuple[BinaryIO, str]) -> tuple[Scan, Scan]:
+    """A child takes the second if it is large. If the child fails, this process scans it, and meets the error."""
+    if os.fstat(second[0].fileno()).st_size < _WORTH_A_PROCESS_BYTES:
+        return Scan(*first), Scan(*second)
+    reading, writing = os.pipe()
+    with open(reading, "rb") as results:
+        with open(writing, "wb") as sent:
+            try:
+                child = os.fork()
+            except OSError:
+                return Scan(*first), Scan(*second)
+            if not child:
+                try:
+                    results.close()
+                    pickle.dump(Scan(*second), sent)
+                    sent.flush()
+                finally:
+                    os._exit(0)
+        try:
+            ours = Scan(*first)
+            with contextlib.suppress(EOFError, pickle.UnpicklingError):
+                return ours, pickle.load(results)
+            return ours, Scan(*second)
+        finally:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)

@@ -8,7 +8,6 @@ import struct
 import zlib
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO
 
 import msgspec
 
@@ -22,7 +21,7 @@ _MAX_TABLE_BYTES = 64 << 20
 
 @dataclass(eq=False)
 class Stream:
-    file: BinaryIO
+    descriptor: int  # of the open recording
     record: Record  # without its steps
     launch: str = ""
     is_stopped: bool = False  # it did the steps that were asked for
@@ -46,10 +45,10 @@ class Stream:
     def step(self, number: int) -> Step:
         offset = self.offsets[number - self.first_step]
         try:
-            channel = self.channels[os.pread(self.file.fileno(), KEY_BYTES, offset)]
+            channel = self.channels[os.pread(self.descriptor, KEY_BYTES, offset)]
             layout, slots = _layout(self.tables[channel.table], next(iter(self.tables.values())))
             body = channel.body
-            values = list(body.unpack(os.pread(self.file.fileno(), body.size, offset + KEY_BYTES)))
+            values = list(body.unpack(os.pread(self.descriptor, body.size, offset + KEY_BYTES)))
             loss = values.pop(channel.compared)
             compared, evidence = layout.stored(channel.one_counter, channel.fixed)
             found = dict(zip(compared + evidence, values, strict=True)) | channel.fixed
@@ -63,13 +62,13 @@ class Stream:
     def compared(self, number: int) -> tuple[int, bytes]:
         """What a step's check is made from: the seed that stands for the names, and the fingerprints as stored."""
         offset = self.offsets[number - self.first_step]
-        channel = self.channels[os.pread(self.file.fileno(), KEY_BYTES, offset)]
-        return channel.seed, os.pread(self.file.fileno(), 8 * channel.compared, offset + KEY_BYTES)
+        channel = self.channels[os.pread(self.descriptor, KEY_BYTES, offset)]
+        return channel.seed, os.pread(self.descriptor, 8 * channel.compared, offset + KEY_BYTES)
 
     def steps_holding(self, fingerprint: int) -> list[int]:
         """The steps that may have this fingerprint, found without decoding them."""
         needle, size = struct.pack("<Q", fingerprint), KEY_BYTES + max(c.body.size for c in self.channels.values())
-        blocks = (os.pread(self.file.fileno(), size, offset) for offset in self.offsets)
+        blocks = (os.pread(self.descriptor, size, offset) for offset in self.offsets)
         return [number for number, block in enumerate(blocks, self.first_step) if needle in block]
 
     def with_steps(self, first: int, last: int) -> Record:
