@@ -85,7 +85,7 @@ def _finding(group: list[Loss], cause: str, resumption: Resumption, fix: Fix) ->
     group = sorted(group, key=lambda loss: loss.mismatch.part is Part.SETTINGS)
     mismatch, checkpoint = group[0].mismatch, resumption.checkpoint
     keys = tuple(dict.fromkeys(key for loss in group for key in loss.mismatch.keys))
-    detail = _detail(mismatch, resumption)
+    detail = _detail(mismatch, resumption, len(group) == 1)
     summary = f"{_subject([loss.mismatch for loss in group])} not restored" + (f": {detail}." if detail else ".")
     without = min((loss.without for loss in group), key=lambda comparison: comparison.step)
     listed = ", ".join(keys[:_LISTED_KEYS]) + (f" and {len(keys) - _LISTED_KEYS} more" * (len(keys) > _LISTED_KEYS))
@@ -115,7 +115,7 @@ def _subject(mismatches: Sequence[Mismatch]) -> str:
     return f"The values of {listed} are" if sum(map(len, names.values())) > 1 else f"The value of {listed} is"
 
 
-def _detail(mismatch: Mismatch, resumption: Resumption) -> str:
+def _detail(mismatch: Mismatch, resumption: Resumption, is_alone: bool) -> str:
     if mismatch.part in (Part.BATCHES, Part.POSITION):
         if resumption.first_batch is None:
             return "the first batch is shuffled or augmented otherwise, for the uninterrupted run never had it"
@@ -124,7 +124,8 @@ def _detail(mismatch: Mismatch, resumption: Resumption) -> str:
         return f"the resumed run begins with the batch of step {resumption.first_batch}"
     if mismatch.restored:
         return "it is set on resuming, but is another by the time that training goes on"
-    return mismatch.detail
+    is_named = mismatch.part in _TOLD_BY_EFFECT and mismatch.detail.startswith(f"{mismatch.keys[0]} is ")
+    return "it" + mismatch.detail.removeprefix(mismatch.keys[0]) if is_named and is_alone else mismatch.detail
 
 
 def first_to_differ(comparison: Comparison) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...analysis.compare import differences, pair_trainers
 from ...analysis.gaps import gap_in
-from ...analysis.resume import advice, joining
+from ...analysis.resume import joining
 from ...analysis.resume.checkpoints import (
     Checkpoint,
     background_files,
@@ -18,12 +18,13 @@ from ...analysis.resume.checkpoints import (
     path_to_resume_from,
     saves_in_background,
 )
-from ...analysis.resume.losses import Resumption, saving_and_loading
+from ...analysis.resume.losses import Resumption
+from ...analysis.resume.refusals import why_not_resumed
 from ...journal.log import Signature, signature_of, status_of
 from ...model.errors import StoppedError
 from ...model.findings import Finding
 from ...model.resume import Act, Approach, Happening, Mending, ResumePlan
-from ...model.runs import Ending, Run
+from ...model.runs import Run
 from ...runs.checkpointing import read_approaches, read_happenings
 from ...runs.launch import Launcher, Setup
 from ..request import Request
@@ -90,7 +91,7 @@ class Trials:
     def run_through(self, mending: Mending) -> Run:
         self.launcher.require_budget()
         setup = dataclasses.replace(self.launcher.setup, resume=ResumePlan(mending=mending))
-        name, variation = self.launcher.next_name("second run"), self.launcher.variation(1)
+        name, variation = self.launcher.next_name("repeated run"), self.launcher.variation(1)
         return self._same_as_the_first(self.launcher.launch(name, self.steps, variation, setup=setup))
 
     @contextlib.contextmanager
@@ -116,7 +117,8 @@ class Trials:
             raise StoppedError(f"what a resumed run wrote to {changed[0]} was not undone")
         words = with_checkpoint([*self._request.command, *self._request.resume_with], _path_of_latest(stopped))
         setup = Setup(words, resume=ResumePlan(approaches=(0,), mending=mending), after=stopped)
-        return self.launcher.launch(self.launcher.next_name(name), steps, self.launcher.variation(2), setup=setup)
+        # Nothing is varied here, so that a fault of rerun's cannot pass for lost state, nor luck for a cure.
+        return self.launcher.launch(self.launcher.next_name(name), steps, self.through.plan.variation, setup=setup)
 
     def attempt(self, wanted: Checkpoint) -> Trial:
         with self.stopped_after(wanted) as stopped:
@@ -126,42 +128,29 @@ class Trials:
         return self._judge(wanted, stopped, resumed)
 
     def _judge(self, wanted: Checkpoint, stopped: Run, resumed: Run) -> Trial:
-        trial = Trial(wanted, stopped, resumed)
-        how = advice.how_to_resume(
-            wanted, was_told=self._request.command != self.launcher.setup.command or bool(self._request.resume_with)
-        )
-        seen = [happening for record in resumed.records for happening in read_happenings(record)]
-        loads = sorted(_loads(seen), key=lambda load: (load.act is Act.READ, not load.path, load.time))
-        base, loaded_at = resumed.plan.working_directory, loads[0].lines if loads else ()
-        places = tuple(saving_and_loading(Resumption(wanted, loaded_at, None, base)))[:2]
-        if gap := gap_in(resumed):
-            is_the_jobs = resumed.ending is Ending.EXITED and gap.cause in ("crash", "unknown")
-            return dataclasses.replace(trial, gap=dataclasses.replace(gap, advice=how) if is_the_jobs else gap)
-        if len(resumed.trainers) != len(self.through.trainers):
-            summary = f"{len(resumed.trainers)} processes trained after the resume, not {len(self.through.trainers)}."
-            return dataclasses.replace(trial, gap=Finding("unknown", summary))
-        saved = [c for c in self.checkpoints if c.step <= wanted.step + 1]
-        files = {checkpoint.passes: checkpoint.files for checkpoint in checkpoints_of(stopped)}
-        saved = [dataclasses.replace(c, files=files[c.passes]) for c in saved if c.passes in files] or [wanted]
-        offset = joining.joins_at(self.through.lead, resumed.lead, saved, loads)
-        if not offset:
-            what = "started from scratch" if offset == 0 else "read no checkpoint that was seen being saved"
-            summary = f"The job saved {wanted.description}, but when started again it {what}."
-            gap = Finding("unknown", summary, locations=places, advice=how)
-            return dataclasses.replace(trial, gap=gap, from_scratch=True)
-        checkpoint = next((c for c in reversed(saved) if c.step == offset), None)
+        seen = (happening for record in resumed.records for happening in read_happenings(record))
+        loads = [happening for happening in seen if happening.act in (Act.LOAD, Act.READ) and not happening.passes]
+        load = min(loads, key=lambda load: (load.act is Act.READ, not load.path, load.time), default=None)
+        resumption = Resumption(wanted, load.lines if load else (), None, resumed.plan.working_directory)
+        saved = [checkpoint for checkpoint in checkpoints_of(stopped) if checkpoint.files] or self.checkpoints
+        saved = [checkpoint for checkpoint in saved if checkpoint.step <= wanted.step + 1]
+        is_whole = len(resumed.trainers) == len(self.through.trainers)
+        offset = joining.joins_at(self.through.lead, resumed.lead, saved, loads) if is_whole else None
+        comparison = self.compare(resumed, offset) if offset else None
+        gap = gap_in(resumed)
+        if not offset or comparison is None or (gap and not comparison.found):
+            was_told = bool(self._request.resume_with) or self._request.command != self.launcher.setup.command
+            finding = why_not_resumed(resumed, gap, offset, resumption, was_told)
+            return Trial(wanted, stopped, resumed, gap=finding, from_scratch=gap is None)
+        alike = (checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.step == offset)
+        checkpoint = wanted if wanted.step == offset else next(alike, dataclasses.replace(wanted, step=offset))
         first_batch = joining.step_with_first_batch(self.through.lead, resumed.lead, offset)
-        resumption = Resumption(checkpoint or dataclasses.replace(wanted, step=offset), loaded_at, first_batch, base)
-        return dataclasses.replace(trial, resumption=resumption, comparison=self.compare(resumed, offset))
+        resumption = dataclasses.replace(resumption, checkpoint=checkpoint, first_batch=first_batch)
+        return Trial(wanted, stopped, resumed, resumption, comparison)
 
     def compare(self, resumed: Run, offset: int, skipped: int = 0) -> joining.Comparison:
         limit = min(self.steps, offset + resumed.plan.steps - skipped)
         return joining.compare_from(self.through.trainers, resumed.trainers, offset, limit, skipped)
-
-
-def _loads(seen: Sequence[Happening]) -> Iterator[Happening]:
-    """Of what the stopped run has written, which leaves out pretrained weights and data."""
-    return (happening for happening in seen if happening.act in (Act.LOAD, Act.READ) and not happening.passes)
 
 
 def _files_of(stopped: Run) -> dict[str, Signature]:

@@ -82,7 +82,8 @@ def _report(trials: Trials, made: Sequence[Trial], cut_short: Finding | None) ->
         if t.resumption and t.comparison
     }
     sound = [checkpoint for _, checkpoint, comparison in compared.values() if comparison.agrees]
-    gaps = [trial.gap for trial in made if trial.gap and not (trial.from_scratch and compared)]
+    # Starting anew is in order only while there is not yet a checkpoint that the job resumes from.
+    gaps = [t.gap for t in made if t.gap and not (t.from_scratch and t.wanted.step < min(compared, default=0))]
     runs = [trials.through, *(trial.resumed for trial, _, _ in compared.values() if trial.resumed)]
     report = Report(
         guarantee="",

@@ -12,13 +12,14 @@ import torch
 
 from ...intercept.imports import when_imported
 from ...intercept.patching import Around, wrap_function, wrap_method
-from ...journal.scope import Scope
+from ...journal.scope import Scope, is_within
 from ...model.resume import Act
 from .log import Log
 
 _NO_STATE = re.compile(
     r"\.(txt|log|out|err|csv|tsv|jsonl|md|html|ya?ml|png|jpe?g|svg|pdf|gif|wav|mp4|lock|py|so|wandb)$|tfevents|__pycache__"
 )
+_VIRTUAL = ("/dev/", "/proc/", "/sys/")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -55,7 +56,10 @@ class Saves:
             path = _path_of(target)
             if not path and _is_pickling(sys._getframe()):  # a tensor that is sent to another process
                 return original(*args, **kwargs)
-            self._note(act, path, optimizer=act is not Act.LOAD and bool(args) and _holds_optimizer(args[0]))
+            if act is not Act.LOAD:
+                self._note(act, path, optimizer=bool(args) and _holds_optimizer(args[0]))
+            elif not path or _is_newer(path, self._plan.began):  # not pretrained weights, nor data
+                self._note(act, path)
             with self._log.muted():
                 return original(*args, **kwargs)
 
@@ -69,28 +73,24 @@ class Saves:
         return original(holder, *args, **kwargs)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.rename") or self._log.is_muted or not (path := _path_of(arguments[0])):
+        if event not in ("open", "os.rename") or self._log.is_muted:
             return
         if event == "os.rename":
-            if self._may_hold_state(destination := _path_of(arguments[1])):
-                self._note(Act.MOVE, destination, source=path)
+            if path := self._of_state(arguments[1]):
+                self._note(Act.MOVE, path, source=_path_of(arguments[0]))
         elif arguments[2] & _WRITING:
-            if not arguments[2] & os.O_APPEND and self._may_hold_state(path):
+            if not arguments[2] & os.O_APPEND and (path := self._of_state(arguments[0])):
                 self._note(Act.WRITE, path)
-        elif (
-            self._plan.after
-            and not self._log.passes
-            and self._may_hold_state(path)
-            and _is_newer(path, self._plan.began)
-        ):
-            self._note(Act.READ, path)
+        elif self._plan.after and not self._log.passes:
+            path = self._of_state(arguments[0])
+            if os.path.isfile(path) and _is_newer(path, self._plan.began):
+                self._note(Act.READ, path)
 
-    def _may_hold_state(self, path: str) -> bool:
-        if _NO_STATE.search(path) or path.startswith(("/dev/shm/", "/proc/", "/dev/null")):
-            return False
-        return path.startswith(self._plan.out) or not (
-            path.startswith(self._plan.store) or self._scope.is_in_cache(path)
-        )
+    def _of_state(self, target: object) -> str:
+        """The real path, if such a file may hold state; else nothing."""
+        path = "" if _NO_STATE.search(str(target)) else _path_of(target)
+        is_foreign = is_within(path, self._plan.store) or self._scope.is_in_cache(path) or path.startswith(_VIRTUAL)
+        return "" if is_foreign and not is_within(path, self._plan.out) else path
 
     def _note(self, act: Act, path: str = "", **fields: Any) -> None:
         self._log.happened(act, path, **fields)
@@ -111,7 +111,7 @@ def _is_pickling(frame: Any) -> bool:
 
 def _is_newer(path: str, moment: float) -> bool:
     try:
-        return os.path.isfile(path) and os.stat(path).st_mtime >= moment
+        return os.stat(path).st_mtime >= moment
     except OSError:
         return False
 

@@ -1,0 +1,32 @@
+"""Says why a job that was started again could not be compared."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ...model.findings import Finding
+from ...model.runs import Ending, Run
+from .advice import how_to_resume
+from .losses import Resumption, saving_and_loading
+
+
+def why_not_resumed(
+    resumed: Run, gap: Finding | None, offset: int | None, resumption: Resumption, was_told: bool
+) -> Finding:
+    """`offset` is the step after which it went on, if that is known."""
+    advice = how_to_resume(resumption.checkpoint, was_told)
+    places = tuple(saving_and_loading(resumption))[:2]
+    has_loaded = bool(resumption.loaded_at)
+    if gap is None:
+        what = "started from scratch" if offset == 0 else "did not go on from a checkpoint that was seen being saved"
+        what = f"read a checkpoint, and {what} all the same" if has_loaded and offset == 0 else what
+    elif resumed.ending is not Ending.EXITED or gap.cause not in ("crash", "unknown"):
+        return gap
+    elif resumed.status == 0 and has_loaded and not resumed.trainers:
+        what = "read a checkpoint and ended without a step"
+        advice = "The uninterrupted run trained on. Look at how the loop finds its first epoch and step."
+    else:
+        advice = "It had read the checkpoint. Mend that failure, then check again." if has_loaded else advice
+        return dataclasses.replace(gap, advice=advice, locations=gap.locations or places)
+    summary = f"The job saved {resumption.checkpoint.description}, but when started again it {what}."
+    return Finding("unknown", summary, locations=places, advice=advice)
