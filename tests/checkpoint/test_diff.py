@@ -17,6 +17,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from command_line import samebits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -235,6 +236,17 @@ def test_the_users_own_times_count_until_they_are_ignored(saved):
     assert "Every tensor that both hold is the same" in saved(*states).findings[0].summary
     report = saved(*states, "run")
     assert (report.verdict, "run.time" in report.notes[0]) == ("same", True)
+
+
+def test_from_the_command_line(saved, tmp_path):
+    saved(*({"w": torch.ones(1), "time": time} for time in ("noon", "night")))
+    result = samebits(tmp_path, "diff", "a", "b", "--json", "--ignore", "tim")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["findings"][0]["entries"][0]["name"]) == (1, "time")
+    assert "matches nothing" in report["notes"][0]
+    assert samebits(tmp_path, "diff", "a", "b", "--ignore", "time").returncode == 0
+    result = samebits(tmp_path, "diff", "a", "missing")
+    assert (result.returncode, "missing" in result.stderr) == (2, True)
 
 
 def test_what_was_not_compared_is_not_the_same(saved, tmp_path):

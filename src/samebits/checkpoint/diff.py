@@ -55,24 +55,27 @@ def diff_checkpoints(first: str, second: str, ignore: Sequence[str] = ()) -> Rep
     tally = _tally(ours, theirs, sides, ignore)
     verdict, summary, findings = _verdict(tally)
     formats = dict.fromkeys(", ".join(side.formats) for side in sides)
+    notes = list(_notes(tally, sides, keys, verdict))
+    if idle := [pattern for pattern in ignore if not any(_covers(pattern, name) for name in tally.ignored)]:
+        notes.append(f"--ignore {_some(idle)} matches nothing. Give names as this report shows them.")
     return Report(
         guarantee="baseline",
         verdict=verdict,
         summary=f"{first} and {second} {summary}.",
         findings=findings,
-        notes=tuple(_notes(tally, sides, keys, verdict)),
+        notes=tuple(notes),
         facts=(("compared", _compared(tally)), ("formats", " against ".join(formats))),
     )
 
 
 def _tally(ours: Leaves, theirs: Leaves, sides: tuple[Checkpoint, Checkpoint], ignore: Sequence[str]) -> _Tally:
-    tally, patterns = _Tally(), [pattern + below for pattern in ignore for below in ("", ".*")]
+    tally = _Tally()
     has_headers = any("safetensors" in format for side in sides for format in side.formats)
     tied = tied_names(ours, theirs) | tied_names(theirs, ours)
     for name in ours | theirs:
         left, right, shown = ours.get(name, _ABSENT), theirs.get(name, _ABSENT), name or "(the whole file)"
         has_tensor = isinstance(left, StoredTensor) or isinstance(right, StoredTensor)
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+        if any(_covers(pattern, name) for pattern in ignore):
             tally.ignored.append(name)
         elif has_headers and not has_tensor and is_annotation(name):
             tally.annotations += [] if are_equal_values(left, right) else [name]
@@ -92,6 +95,10 @@ def _tally(ours: Leaves, theirs: Leaves, sides: tuple[Checkpoint, Checkpoint], i
         else:
             (tally.tensors if has_tensor else tally.values).append(outcome)
     return tally
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
 
 
 def _verdict(tally: _Tally) -> tuple[Verdict, str, tuple[Finding, ...]]:
