@@ -29,6 +29,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/fingerprint.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/checkpoint_diff.py
 
 docs: .venv/installed
