@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 from programs import check, write_program
 
+from samebits.cli.guarantees import asked_guarantee
+from samebits.cli.settings import Settings
 from samebits.model.errors import UsageError
 from samebits.runs.recording import read_recording, write_recording
 
@@ -176,5 +178,8 @@ def test_wrong_usage_starts_nothing(folder, options, message):
 def test_the_baseline_may_stand_in_the_settings_beneath_the_flags(folder):
     (folder / "pyproject.toml").write_text('[tool.samebits]\nagainst = "base.record"\nsteps = 2\n')
     assert "base.record" in check(folder)["summary"]
-    assert check(folder, "--guarantee", "rerun")["guarantee"] == "rerun"
-    assert "base.record" not in check(folder, "--versus", f"{sys.executable} train.py")["summary"]
+    flags = {"guarantee": None, "against": None, "vary": ()}
+    settings = Settings(against="base.record", update=True)
+    assert "against" not in asked_guarantee(settings, flags | {"guarantee": "rerun"})
+    asked = asked_guarantee(Settings(against="base.record", update=True, vary="isa"), flags | {"vary": ("isa",)})
+    assert (asked["guarantee"], asked["vary"]) == ("baseline", ["isa"]) and not {"against", "update"} & asked.keys()

@@ -81,7 +81,7 @@ def test_two_revisions_leave_the_working_tree_out(tmp_path):
     assert (report["verdict"], report["launches"]) == ("same", 2) and "net/layers.py" in report["facts"][0][1]
 
 
-@pytest.mark.parametrize("where", ["project/src", "site-packages"])
+@pytest.mark.parametrize("where", ["project/src", pytest.param("site-packages", marks=pytest.mark.slow)])
 def test_an_installed_package_does_not_give_both_sides_the_same_code(tmp_path, where):
     folder = repository(tmp_path, package="src/net", first_line=installed(tmp_path / where))
     command_line.write(tmp_path / "site-packages/net/layers.py", OLD)
@@ -104,6 +104,7 @@ def test_two_checkouts_that_import_one_installed_package_are_inconclusive(tmp_pa
     assert report["verdict"] == "inconclusive" and "old/src/net/layers.py" in report["findings"][0]["summary"]
 
 
+@pytest.mark.slow
 def test_a_side_that_does_not_repeat_is_told_that_first(tmp_path):
     folder = project(tmp_path / "project")
     write_program(folder / "old.py", TRAINER % "torch.manual_seed(LAUNCH)")
