@@ -105,7 +105,7 @@ model = DDP(mlp(), gradient_as_bucket_view=True)
 opt = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
 """
         + TRAIN,
-        *(2, "4 weights, gradients on", "the loss"),
+        *(2, "4 weights, gradients on", "optimizer state that the ranks shard"),
     ),
     "a sharded update by hand": (
         """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +11,7 @@ from ..explain import distinct_locations, relative_to
 from .holders import Basis, LeftOut, Reason, Share
 from .parting import Comparison, Parting
 from .suspect import Cause, Noted, Suspect, describe, listed
-from .timeline import Timeline, odd_ranks
+from .timeline import Point, Timeline, odd_ranks
 
 Facts = tuple[tuple[str, str], ...]
 
@@ -76,19 +75,31 @@ def locations_of(places: Sequence[Noted], base: str, least: Lines = ()) -> tuple
 
 
 def compared_facts(timeline: Timeline, comparison: Comparison, left_out: Sequence[LeftOut]) -> Facts:
-    rows = [("compared", text) for text in _compared(comparison)]
-    if comparison.averaged_at:
-        steps = sorted({timeline.step_of(p, timeline.replicas) - (p.at is At.START) for p in comparison.averaged_at})
-        after = ", ".join(map(str, steps[:8])) + ", ..." * (len(steps) > 8)
-        rows.append(("averaged", f"weights that train apart were compared only once averaged, after step {after}"))
-    rows += [
-        ("left out", text)
-        for text in ("the loss and the batches, which are each rank's own", *left_out_texts(left_out))
-    ]
-    # A label is shown once, and the renderers keep rows apart by their labels.
-    return tuple(
-        (label, "; ".join(text for _, text in group)) for label, group in itertools.groupby(rows, lambda r: r[0])
-    )
+    steps = sorted({timeline.step_of(p, _ranks_at(timeline, p)) - (p.at is At.START) for p in comparison.averaged_at})
+    after = ", ".join(map(str, steps[:8])) + ", ..." * (len(steps) > 8)
+    own = ["the loss and the batches, which are each rank's own", *_own_parts(timeline, comparison)]
+    facts = {
+        "compared": "; ".join(_compared(comparison)),
+        "averaged": after and f"weights that train apart were compared only once averaged, after step {after}",
+        "left out": "; ".join([*own, *left_out_texts(left_out)]),
+    }
+    return tuple((label, text) for label, text in facts.items() if text)
+
+
+def _ranks_at(timeline: Timeline, point: Point) -> list[int]:
+    return [rank for rank, replica in timeline.replicas.items() if point in replica.points]
+
+
+def _own_parts(timeline: Timeline, comparison: Comparison) -> list[str]:
+    """Of shared weights, as under ZeRO or local SGD."""
+    parts = {
+        "gradients" if part == GRADIENT else "optimizer state"
+        for share, compared in comparison.compared.items()
+        for rank in share.ranks
+        for part in timeline.replicas[rank].parts.get(share.name, ())
+        if part not in compared
+    }
+    return [f"{' and '.join(sorted(parts))} that the ranks shard or keep for themselves"] if parts else []
 
 
 def _compared(comparison: Comparison) -> Iterator[str]:
