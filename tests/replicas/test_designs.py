@@ -230,10 +230,8 @@ def backward():
 
 
 QUICK = {
-    *("batch norm, accumulation and a scaler", "local buffers, an ignored weight and an average on rank 0"),
-    *("a head for each rank, and a probe on rank 0", "a sharded update by hand", "experts from one seed"),
-    *("tensor parallelism by hand, in two replicas", "one flat all-reduce, without an optimizer"),
-    *("one process", "fully sharded", "a head from one seed, with its own optimizer"),
+    *("local buffers, an ignored weight and an average on rank 0", "a head for each rank, and a probe on rank 0"),
+    *("a sharded update by hand", "experts from one seed", "one process", "fully sharded"),
 }
 
 

@@ -226,7 +226,7 @@ mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
 QUICK = {
     *("seeded by rank", "bypassed wrapper", "added after wrapping", "no_sync on the last microbatch"),
     *("all_reduce of some gradients", "learning rate by rank", "clipping on one rank", "skipped step"),
-    *("flip in a weight", "flip in a gradient, then clipping", "flip that does not repeat", "op that does not repeat"),
+    *("flip in a weight", "flip that does not repeat"),
 }
 
 
