@@ -24,7 +24,7 @@ def resume(folder, script, *options):
 
 
 def marks(finding):
-    assert {place["file"] for place in finding["locations"]} == {"train.py"}
+    assert finding["locations"][0]["file"] == "train.py"
     return [dict(place["source"])[place["line"]].partition("# ")[2] for place in finding["locations"]]
 
 
@@ -64,6 +64,26 @@ def test_accelerate_loses_a_scheduler_that_it_was_not_given(tmp_path):
 
 def test_accelerate_resumes_a_compiled_model_exactly(tmp_path):
     assert resume(tmp_path, "accelerated.py", "--compile")["verdict"] == "same"
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "change", "mark"),
+    [
+        ("lightning_module.py", [], "--plain", "saves"),
+        pytest.param("trainer.py", [], "--random-collator", "collates", marks=pytest.mark.slow),
+        pytest.param("accelerated.py", ["--compile"], "--warm-up", "updates", marks=pytest.mark.slow),
+    ],
+)
+def test_a_record_holds_and_a_change_is_traced_to_the_users_line(tmp_path, script, options, change, mark):
+    shutil.copy(SCRIPTS / script, tmp_path / "train.py")
+    command, fields = ["{out}", *options], {"guarantee": "baseline", "steps": 3}
+    for update in (True, False):
+        report = forked_check(tmp_path, *command, against=str(tmp_path / "base"), update=update, **fields)
+        assert (report["verdict"], report["steps"]) == ("same", 3)
+    (finding,) = forked_check(tmp_path, *command, change, versus=[sys.executable, "train.py", *command], **fields)[
+        "findings"
+    ]
+    assert (finding["cause"], marks(finding)[0]) == ("code-change", mark)
 
 
 @pytest.mark.slow

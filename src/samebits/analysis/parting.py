@@ -107,7 +107,7 @@ def find_parting(first: Sequence[Op], second: Sequence[Op], step: int, slots: Co
     states = old.state(names), new.state(names)
     frontiers = old.frontier(states[0], new.values), new.frontier(states[1], old.values)
     ours, theirs = _counterparts(old, new, *frontiers)
-    if not (ours and theirs) and not any(op.inputs for op in (ours, theirs) if op):
+    if not (ours and theirs) and not any(op.inputs or op.operator.role is Role.RANDOM for op in (ours, theirs) if op):
         # A program has the other's bits somewhere else, as when weights start from zeros in place of ones.
         last = [next(p.makers(*state[0]), None) if state else None for p, state in zip((old, new), states, strict=True)]
         if last[0] and last[1] and _value(last[0][1]) != _value(last[1][1]):
@@ -123,8 +123,17 @@ def _counterparts(old: _Program, new: _Program, olds: list[Op], news: list[Op]) 
             by_source.setdefault(key, []).append(op)
     for op in news:
         if matches := [other for key in _keys(new, op) for other in by_source.get(key, ())]:
-            return min(matches, key=lambda other: (other.operator.name != op.operator.name, other.index)), op
+            match = min(matches, key=lambda other: (other.operator.name != op.operator.name, other.index))
+            lone = _lone_draw(olds, match, news), _lone_draw(news, op, olds)
+            return lone if any(lone) else (match, op)
     return _likeliest(old, olds), _likeliest(new, news)
+
+
+def _lone_draw(frontier: list[Op], before: Op, others: list[Op]) -> Op | None:
+    """A draw that only one program makes is no constant, and moves every later draw."""
+    names = {op.operator.name for op in others}
+    draws = (op for op in frontier if op.operator.role is Role.RANDOM and op.index < before.index)
+    return next((op for op in draws if op.operator.name not in names), None)
 
 
 def _keys(program: _Program, op: Op) -> set[object]:

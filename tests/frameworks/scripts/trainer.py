@@ -15,7 +15,7 @@ options = parser.parse_args()
 
 def collate(rows):
     tokens = torch.stack(rows)
-    masked = torch.rand(tokens.shape) < 0.5 if options.random_collator else tokens % 2 == 0
+    masked = torch.rand(tokens.shape) < 0.5 if options.random_collator else tokens % 2 == 0  # collates
     return {"input_ids": tokens.masked_fill(masked, 0), "labels": tokens}
 
 
