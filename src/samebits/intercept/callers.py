@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 OURS, PYTHON, TORCH, LIBRARY, USER = range(5)
@@ -13,6 +13,13 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # The program may import another copy of samebits than the one that the probe runs from.
 _OUR_PACKAGES = ("samebits", "_samebits_probe")
 _WRAPPERS = ("intercept", "pins", "probe.resume", "probe.sources", "probe.timing", "probe.tracer", "torch_private")
+_MAX_LINES = 4
+# By the beginnings of their modules' names. Outer ones first: the Transformers trainer runs on Accelerate.
+_FRAMEWORKS = {
+    "transformers": ("transformers.trainer",),
+    "lightning": ("lightning.pytorch", "pytorch_lightning"),
+    "accelerate": ("accelerate.accelerator",),
+}
 
 
 class _FileKinds(dict[str, int]):
@@ -80,8 +87,27 @@ def is_called_by(*modules: str, through: tuple[str, ...] = ()) -> bool:
     return frame is not None and frame.f_globals.get("__name__") in modules
 
 
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """From `frame` outwards."""
+def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """From `frame` outwards; by default from whoever asks for the first."""
+    frame = frame or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def users_lines(frames: Iterable[FrameType] | None = None) -> tuple[tuple[str, int], ...]:
+    """The innermost few, among these frames or on the stack."""
+    own = (frame for frame in frames or stack() if kinds[frame.f_code.co_filename] == USER)
+    places = [(frame.f_code.co_filename, frame.f_lineno or 0) for frame in own][:_MAX_LINES]
+    return tuple((file if file.startswith("<") else os.path.abspath(file), line) for file, line in places)
+
+
+def lines_that_build(built: object) -> tuple[tuple[str, int], ...]:
+    """Without those in the object's own constructors."""
+    return users_lines(f for f in stack() if f.f_code.co_name != "__init__" or f.f_locals.get("self") is not built)
+
+
+def framework() -> str | None:
+    """The one whose loop or method is running."""
+    modules = {str(frame.f_globals.get("__name__")) for frame in stack()}
+    return next((name for name, homes in _FRAMEWORKS.items() if any(m.startswith(homes) for m in modules)), None)

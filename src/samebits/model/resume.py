@@ -30,7 +30,7 @@ class Happening:
     path: str = ""
     source: str = ""  # of a move
     lines: tuple[Place, ...] = ()  # the user's, innermost first
-    framework: str = ""
+    framework: str | None = None
     background: bool = False  # not on the thread that trains
     optimizer: bool = False  # it holds an optimizer's state; a save, other things too
     time: float = 0.0

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import torch_private
+from ..intercept.callers import framework, users_lines
 from ..model.records import Frame, Kind, encode_json
 from ..model.sharing import GRADIENT, SETTINGS, VALUE, At, Moment, Reduction, mark_name
 from ..model.traces import INITIAL
@@ -23,19 +24,13 @@ from .modules import Census
 from .recorder import Reading
 from .replicas.holdings import Holdings, Part, settings_in
 from .replicas.line_watch import LineWatch
-from .replicas.noting import after_method, guarded, stack, users_lines
+from .replicas.noting import after_method, guarded
 from .replicas.traffic import Traffic
 from .replicas.wrappers import Wrappers
 from .state import gradients_of, graph_leaves, is_capturing_graph, weights_of
 from .steps import StepDetector
 
 _WATCH_ALL_UP_TO = 1 << 20  # elements, which are read after each line of the user's
-# Outer ones first: the Transformers trainer runs on Accelerate.
-_FRAMEWORKS = {
-    "transformers": ("transformers.trainer",),
-    "lightning": ("lightning.pytorch", "pytorch_lightning"),
-    "accelerate": ("accelerate.accelerator",),
-}
 
 
 def install(detector: StepDetector) -> None:
@@ -126,7 +121,7 @@ class _Sharing:
             fingerprints[part].append((number, value))
         moment = Moment(at, step, next(self._serials), users_lines(), dict(fingerprints), **details)
         if at is At.PASS:
-            moment = replace(moment, framework=_framework())
+            moment = replace(moment, framework=framework())
         else:
             moment = replace(moment, reductions=self._reductions(parts), exchanges=self._traffic.take_exchanges())
         if self._watched_name:
@@ -174,8 +169,3 @@ class _Sharing:
 
 def _fingerprints(values: Iterable[object]) -> list[int]:
     return Reading({Kind.MARKED: [("", value) for value in values]}).fingerprints()
-
-
-def _framework() -> str | None:
-    modules = {str(frame.f_globals.get("__name__")) for frame in stack()}
-    return next((name for name, homes in _FRAMEWORKS.items() if any(m.startswith(homes) for m in modules)), None)

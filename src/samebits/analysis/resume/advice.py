@@ -94,7 +94,7 @@ SAVE_SOONER = (
 
 def advice_for(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
     is_own = mismatch.part in (Part.ATTRIBUTE, Part.VARIABLE, Part.MODULE_ATTRIBUTE)
-    if advice := _IN_FRAMEWORK.get(checkpoint.framework, {}).get("" if is_own else cause):
+    if advice := _IN_FRAMEWORK.get(checkpoint.framework or "", {}).get("" if is_own else cause):
         return advice
     if mismatch.part is not Part.GENERATOR:
         return _PLAIN[mismatch.part]
@@ -113,4 +113,4 @@ def how_to_resume(checkpoint: Checkpoint, was_told: bool) -> str:
         first = "Check that the arguments of --resume-with make the job resume."
     else:
         first = "Pass the job's arguments for resuming, as in --resume-with '--resume {checkpoint}'."
-    return " ".join(filter(None, (first, _HOW_TO_RESUME.get(checkpoint.framework), placeholders)))
+    return " ".join(filter(None, (first, _HOW_TO_RESUME.get(checkpoint.framework or ""), placeholders)))

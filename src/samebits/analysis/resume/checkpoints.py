@@ -30,7 +30,7 @@ class Checkpoint:
     passes: int
     moment: Moment
     lines: tuple[Place, ...]  # that save it
-    framework: str
+    framework: str | None
     files: tuple[Happening, ...]  # each under its last name; empty if they are written in the background
     in_accumulation: bool  # gradients for the next step have been gathered already
     grade: int  # how surely it is meant for resuming

@@ -12,13 +12,13 @@ from torch.optim import Optimizer, lr_scheduler
 
 from ... import torch_private
 from ...fingerprints.tensors import has_data, is_plain
-from ...intercept.callers import USER, kinds
+from ...intercept.callers import USER, kinds, stack, users_lines
 from ...model.records import UNNAMED
 from ...model.sharing import VALUE, Group, Held, Lines, Use, Wrapping
 from ..modules import Census
 from ..state import weights_of
 from ..writer import Writer
-from .noting import Notes, after_method, guarded, stack, users_lines
+from .noting import Notes, after_method, guarded
 from .wrappers import wrapping_of_dtensor
 
 Part = tuple[int, str, Any]  # a tensor's number, which part of it, and that part

@@ -8,10 +8,10 @@ from types import FrameType
 from typing import Any
 
 from ... import torch_private
-from ...intercept.callers import USER, kinds
+from ...intercept.callers import USER, kinds, stack, users_lines
 from ...model.sharing import Change, Lines
 from ..writer import Writer
-from .noting import guarded, users_lines
+from .noting import guarded
 
 _MAX_LOOKS = 20_000  # between two moments; a loop in Python may run many more lines than that
 
@@ -50,7 +50,7 @@ class LineWatch:
         if (value := self._look()) != self._value:
             self._value = value
             self._changes.append(Change(self._running, value))
-        self._running = users_lines(now_running) if self._looks < _MAX_LOOKS else ()
+        self._running = users_lines(stack(now_running)) if self._looks < _MAX_LOOKS else ()
 
     def take_changes(self) -> tuple[Change, ...]:
         if self._looks:

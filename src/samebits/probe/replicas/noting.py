@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from ... import torch_private
-from ...intercept.callers import USER, kinds
 from ...intercept.patching import wrap_method
-from ...model.sharing import Lines
 from ..writer import Writer
-
-_MAX_LINES = 4
 
 _Note = TypeVar("_Note")
 
@@ -40,19 +33,6 @@ class Notes(Generic[_Note]):
     def items(self) -> Iterator[tuple[Any, _Note]]:
         entries = list(self._entries.values())
         return ((subject, note) for ref, note in entries if (subject := ref()) is not None)
-
-
-def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
-    frame = frame or sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def users_lines(frame: FrameType | None = None) -> Lines:
-    own = (frame for frame in stack(frame) if kinds[frame.f_code.co_filename] == USER)
-    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in own][:_MAX_LINES]
-    return tuple((file if file.startswith("<") else os.path.abspath(file), line) for file, line in places)
 
 
 def guarded(writer: Writer, note: Callable[..., None]) -> Callable[..., None]:

@@ -9,11 +9,12 @@ import torch
 
 from ... import torch_private
 from ...fingerprints.tensors import is_plain
+from ...intercept.callers import stack, users_lines
 from ...model.sharing import Exchange, Lines
 from ...torch_private import parallel
 from ..state import tensors_in
 from ..writer import Writer
-from .noting import Notes, after_method, stack, users_lines
+from .noting import Notes, after_method
 
 # Methods of a process group. The functions of torch.distributed are left alone: torch knows them by their identity.
 _ALL_REDUCING = ("allreduce", "allreduce_coalesced")

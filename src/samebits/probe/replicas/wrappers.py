@@ -12,11 +12,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import torch_private
+from ...intercept.callers import users_lines
 from ...intercept.imports import when_imported
 from ...model.sharing import Forward, Lines, Route, Standing, Wrapping
 from ...torch_private import parallel
 from ..writer import Writer
-from .noting import Notes, after_method, guarded, users_lines
+from .noting import Notes, after_method, guarded
 
 
 @dataclass

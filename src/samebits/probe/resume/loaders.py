@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ...intercept.callers import users_lines
 from ...intercept.patching import wrap_method
 from ...model.resume import Act, Passage
 from ...model.sources import Place
 from ...torch_private.loading import LoaderIterator
-from .log import Log, user_lines
+from .log import Log
 
 END = "the end of the epoch"  # in place of a batch
 
@@ -61,7 +62,7 @@ class Loaders:
         passage = Passage(name, 0, self._begun[name])
         self.on_epoch(passage, loader)
         iterator = original(loader)
-        self._epochs[iterator] = self.current[name] = Epoch(name, user_lines(), passage)
+        self._epochs[iterator] = self.current[name] = Epoch(name, users_lines(), passage)
         return iterator
 
     def _fetch(self, original: Callable[..., Any], iterator: Any) -> Any:

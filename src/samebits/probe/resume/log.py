@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ...intercept.callers import USER, kinds, stack
+from ...intercept.callers import framework, users_lines
 from ...model.records import Frame, encode_json
 from ...model.resume import Act, Happening, Note
-from ...model.sources import Place
 from ..steps import StepDetector
-
-_MAX_LINES = 4
-# By the beginnings of their modules' names. The first of them that is on the stack counts.
-_FRAMEWORKS = {
-    "lightning": ("lightning.pytorch", "pytorch_lightning"),
-    "transformers": ("transformers.trainer",),
-    "accelerate": ("accelerate.",),
-}
 
 
 class Log(threading.local):
@@ -59,21 +49,8 @@ class Log(threading.local):
 
     def happened(self, act: Act, path: str = "", **fields: Any) -> None:
         with self.guarded():
-            fields |= {"lines": user_lines(), "framework": _framework(), "background": not self.is_training_thread}
+            fields |= {"lines": users_lines(), "framework": framework(), "background": not self.is_training_thread}
             self.write(Note(Happening(act, self.detector.steps_done, self.passes, path, time=time.time(), **fields)))
 
     def write(self, note: Note) -> None:
         self.detector.writer.write(encode_json(Frame.CHECKPOINTING, asdict(note)))
-
-
-def user_lines(building: object = None) -> tuple[Place, ...]:
-    """Innermost first, without the constructors of the object that is `building`."""
-    frames = (frame for frame in stack(sys._getframe(1)) if kinds[frame.f_code.co_filename] == USER)
-    if building is not None:
-        frames = (f for f in frames if f.f_code.co_name != "__init__" or f.f_locals.get("self") is not building)
-    return tuple((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)[:_MAX_LINES]
-
-
-def _framework() -> str:
-    modules = [str(frame.f_globals.get("__name__")) for frame in stack(sys._getframe())]
-    return next((name for name, starts in _FRAMEWORKS.items() if any(m.startswith(starts) for m in modules)), "")

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from ...intercept.callers import USER, kinds
+from ...intercept.callers import USER, kinds, lines_that_build, users_lines
 from ...intercept.imports import when_imported
 from ...intercept.patching import wrap_function, wrap_method
 from ...model.sources import Place
 from . import schedules
 from .holders import GlobalGenerator
-from .log import Log, user_lines
+from .log import Log
 
 
 class Origins:
@@ -40,11 +40,11 @@ class Origins:
 
     def _build(self, original: Callable[..., None], built: object, /, *args: Any, **kwargs: Any) -> None:
         original(built, *args, **kwargs)
-        self._built[id(built)] = weakref.ref(built), user_lines(building=built)
+        self._built[id(built)] = weakref.ref(built), lines_that_build(built)
 
     def _watch(self, generator: str, module: types.ModuleType, *names: str) -> None:
         def seed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            self._seeded[generator] = user_lines()
+            self._seeded[generator] = users_lines()
             return original(*args, **kwargs)
 
         def get_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ class Origins:
 
         def set_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if not self._log.is_muted and args and not any(args[0] is state for state in self._set_aside):
-                self.restored[generator] = user_lines()
+                self.restored[generator] = users_lines()
             return original(*args, **kwargs)
 
         for name, around in zip(names, (seed, get_state, set_state), strict=True):

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ...intercept.callers import lines_that_build
 from ...intercept.patching import wrap_method
 from ...model.resume import Schedule
 from ...model.sources import Place
-from .log import user_lines
 
 _schedulers = torch.optim.lr_scheduler
 KINDS = (_schedulers.LRScheduler, _schedulers.ReduceLROnPlateau, _schedulers.SequentialLR, torch.amp.GradScaler)
@@ -27,7 +27,7 @@ class Schedules:
     def _build(self, original: Callable[..., None], built: Any, /, *args: Any, **kwargs: Any) -> None:
         original(built, *args, **kwargs)
         if type(built).__hash__ is not None:
-            self._live[built] = user_lines(building=built)
+            self._live[built] = lines_that_build(built)
 
     def standing(self) -> tuple[Schedule, ...]:
         found = []
