@@ -181,8 +181,35 @@ def test_both_kinds_of_checkpoint_are_tried(tmp_path):
     )
 
 
-def test_a_schedule_that_is_lost_to_no_effect_yet_is_noted(tmp_path):
-    before = "schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1000)"
-    report = resume(tmp_path, loop("update(model(data[step])); schedule.step()", before))
+def test_a_save_before_the_update(tmp_path):
+    source = """
+    for step in range(load()["step"], 8):
+        optimizer.zero_grad()
+        model(data[step]).square().mean().backward()
+        if step == 3: save(step + 1)
+        optimizer.step()
+    """
+    (finding,) = resume(tmp_path, source)["findings"]
+    assert (finding["cause"], finding["fix"]["proved"]) == ("state-other", False)
+    assert "before the update of step 4" in finding["summary"]
+
+
+def test_a_copy_that_is_made_anew_for_each_evaluation_is_not_lost(tmp_path):
+    body = "update(model(data[step]))\nif step % 3 == 2: copy.load_state_dict(model.state_dict())"
+    assert resume(tmp_path, loop(body, before="copy = nn.Linear(3, 3).bfloat16()"))["verdict"] == "same"
+
+
+def test_what_is_lost_to_no_effect_yet_is_noted(tmp_path):
+    source = """
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+    average = [torch.zeros_like(weight) for weight in model.parameters()]
+    for epoch in range(load()["step"], 9):
+        for batch in data[:4]:
+            update(model(batch)); schedule.step()
+            torch._foreach_lerp_(average, [weight.data for weight in model.parameters()], 0.1)
+        save(epoch)
+    """
+    report = resume(tmp_path, source, steps=7)
     assert report["verdict"] == "same"
-    assert any("StepLR" in note and "last_epoch is 0, not 4" in note for note in report["notes"])
+    for words in ("last_epoch is 0, not 4", "epoch is 0, not 1", "`average` is shaped like the weights"):
+        assert any(words in note for note in report["notes"])

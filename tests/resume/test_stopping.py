@@ -56,6 +56,17 @@ WAYS_TO_SAVE = {
         "dcp.async_save({'model': model.state_dict(), 'step': step + 1}, checkpoint_id=f'{path}{step}')",
         "{checkpoint}",
     ),
+    "the model in one file and the optimizer in another": (
+        "if given: model.load_state_dict(torch.load(given + '/m')); first = torch.load(given + '/o')['step']",
+        "torch.save(model.state_dict(), folder + '/m')\n"
+        "torch.save({'optimizer': optimizer.state_dict(), 'step': step + 1}, folder + '/o')",
+        "{checkpoint}",
+    ),
+    "a forked child": (
+        LOAD,
+        f"if not os.fork(): {SAVE}; os._exit(0)\nos.wait()",
+        "",
+    ),
     "pickle": (
         "if given: state, first = pickle.load(open(given, 'rb')); model.load_state_dict(state)",
         "with open(path, 'wb') as file: pickle.dump((model.state_dict(), step + 1), file)",
@@ -101,6 +112,26 @@ def test_a_job_without_a_checkpoint_in_time_is_inconclusive(tmp_path, steps, wor
     assert (report["verdict"], report["launches"]) == ("inconclusive", 1)
     assert words in report["findings"][0]["summary"]
     assert "--steps" in report["findings"][0]["advice"]
+
+
+def test_a_restart_from_a_late_checkpoint_is_not_excused_by_an_early_one(tmp_path):
+    script(tmp_path, load=LOAD.replace("os.path.exists(path)", "os.path.exists(path) and torch.load(path)[1] < 5"))
+    text = (tmp_path / "train.py").read_text().replace("step % 4 == 3", "step in (2, 5)")
+    write(tmp_path / "train.py", text)
+    report = resume(tmp_path)
+    assert (report["verdict"], "from scratch" in report["findings"][0]["summary"]) == ("inconclusive", True)
+
+
+def test_a_file_of_metrics_is_no_checkpoint_to_go_on_from(tmp_path):
+    script(tmp_path, load="", save="json.dump(step, open(path + '.json', 'w'))")
+    report = resume(tmp_path)
+    assert (report["verdict"], "last.json" in report["findings"][0]["summary"]) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("warm_up", ["optimizer.zero_grad()", "optimizer.step()"])
+def test_a_warm_up_before_the_load_is_no_step_of_the_resumed_run(tmp_path, warm_up):
+    script(tmp_path, load=f"if os.path.exists(path): model(data[7]).sum().backward(); {warm_up}\n{LOAD}")
+    assert resume(tmp_path)["verdict"] == "same"
 
 
 def test_a_resume_that_fails_shows_its_error(tmp_path):

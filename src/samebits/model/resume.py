@@ -32,7 +32,7 @@ class Happening:
     lines: tuple[Place, ...] = ()  # the user's, innermost first
     framework: str | None = None
     background: bool = False  # not on the thread that trains
-    optimizer: bool = False  # it holds an optimizer's state; a save, other things too
+    optimizer: bool = False  # it holds an optimizer's state; a save, a model too
     time: float = 0.0
 
     @property
@@ -61,12 +61,13 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A scheduler or a scaler."""
+class Gauge:
+    """Where a scheduler, a scaler, a loop or a copy of the weights stands."""
 
-    kind: str
-    created: tuple[Place, ...]
-    counters: tuple[tuple[str, str], ...]
+    part: Part
+    name: str
+    values: tuple[tuple[str, str], ...]
+    place: tuple[Place, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Approach:
 
     passes: int
     arrivals: tuple[Arrival, ...]
-    schedules: tuple[Schedule, ...] = ()  # at its end
+    gauges: tuple[Gauge, ...] = ()  # at its end
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Mismatch:
     detail: str = ""
     created: tuple[Place, ...] = ()
     restored: tuple[Place, ...] = ()  # where the script did set this generator's state
-    is_fixed: bool = False  # training had not changed it, so it may only say where a run begins
+    is_fixed: bool = False  # a number that training had not changed, which may only say where a run begins
     is_tensor: bool = False  # or holds some
     is_blank: bool = False  # None or zeros, as what a model hands on from step to step is at first
 
@@ -140,7 +141,7 @@ class Mending:
     kept_in: str | None = None  # the records of the run that kept the state; None for that run itself
     put: tuple[str, ...] = ()  # remedies; the name of a part stands for all of that part
     leave: tuple[str, ...] = ()
-    behind: int = 0  # steps to make and take back, for the remedy POSITION
+    taken_back: int = 0  # for the remedy POSITION: the steps up to this one only advance the data
 
     @property
     def keeps(self) -> bool:
@@ -151,7 +152,8 @@ class Mending:
 class ResumePlan:
     stops: bool = False  # the run is to be resumed, so it must not go on after its last step
     background: bool = False  # it saves in the background
-    approaches: tuple[int, ...] | None = None  # after which passes to note the way; None for those of saves
+    # After which passes to note the way; None for those of saves. A resumed run notes the way from its load.
+    approaches: tuple[int, ...] | None = None
     mending: Mending | None = None
 
     @classmethod

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from ...model.resume import Mismatch, Part
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, Moment
 
 _STATE_DICT = "Save its state_dict() in the checkpoint, and call load_state_dict() on the very object that trains on."
 _LOADER = (
     "Use torchdata's StatefulDataLoader and save its state_dict(). Or seed each epoch's order from the epoch's number, "
     "save the number of batches done, and skip those before you restore the generators."
 )
+_EPOCHS = (
+    "Something that the loader's batches depend on has not come back. Give sampler.set_epoch() and the dataset the "
+    "epoch's true number. Persistent workers keep generators that no checkpoint holds: seed those in each epoch."
+)
 _OWN = "Save it in the checkpoint, and set it again on resuming."
 _PLAIN = {
-    Part.WEIGHTS: "Save the weights in the dtype that they are trained in, and load all of them, with strict=True.",
-    Part.BUFFERS: "Register it as a persistent buffer, so that it is in state_dict(), and load that with strict=True.",
+    Part.WEIGHTS: "Save this module's state_dict(), and load all of it, with strict=True.",
+    Part.BUFFERS: "Save and load this module's state_dict(). A buffer is in that unless it has persistent=False.",
     Part.MODULE_ATTRIBUTE: (
         "It is not in state_dict(). Set it again on resuming, or make it a buffer, or use get_extra_state()."
     ),
     Part.OPTIMIZER: f"{_STATE_DICT} An optimizer that is built again after the load starts empty.",
-    Part.SETTINGS: "Build the optimizer and its scheduler first, and load both state_dict()s only after that.",
-    Part.SCHEDULER: f"{_STATE_DICT} Build the scheduler before you load the optimizer.",
+    Part.SETTINGS: (
+        "Save after scheduler.step(), not before. Build the optimizer and its scheduler first, and then load both."
+    ),
+    Part.SCHEDULER: f"{_STATE_DICT} Save after its step(), and build it before you load the optimizer.",
     Part.SCALER: _STATE_DICT,
     Part.GRADIENTS: "Save only right after an optimizer's step; or save each weight's .grad, and set it again.",
     Part.SAMPLER: "Save it, or derive it from the saved epoch, as in sampler.set_epoch(epoch).",
@@ -30,7 +36,7 @@ _PLAIN = {
     Part.ATTRIBUTE: _OWN,
     Part.VARIABLE: _OWN,
     Part.BATCHES: _LOADER,
-    Part.POSITION: "Save the position of the next batch, not of the last one done, and begin there.",
+    Part.POSITION: "Save the position of the first batch that has not been trained on, and begin exactly there.",
 }
 _GENERATORS = {
     "torch's": "torch.get_rng_state(), and call torch.set_rng_state()",
@@ -96,6 +102,10 @@ def advice_for(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
     is_own = mismatch.part in (Part.ATTRIBUTE, Part.VARIABLE, Part.MODULE_ATTRIBUTE)
     if advice := _IN_FRAMEWORK.get(checkpoint.framework or "", {}).get("" if is_own else cause):
         return advice
+    if "rounded" in mismatch.detail:
+        return "Save it in the dtype that it is trained in."
+    if mismatch.part is Part.BATCHES and checkpoint.moment is Moment.EPOCH_END:
+        return _EPOCHS
     if mismatch.part is not Part.GENERATOR:
         return _PLAIN[mismatch.part]
     if mismatch.restored:

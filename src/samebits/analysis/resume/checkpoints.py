@@ -33,6 +33,7 @@ class Checkpoint:
     framework: str | None
     files: tuple[Happening, ...]  # each under its last name; empty if they are written in the background
     in_accumulation: bool  # gradients for the next step have been gathered already
+    before_update: bool  # all of them have, and only the update is left
     grade: int  # how surely it is meant for resuming
 
     @property
@@ -65,7 +66,11 @@ def checkpoints_in(lead: Sequence[Happening], others: Sequence[Happening], steps
         moment = Moment.UNKNOWN if not epochs else Moment.EPOCH_END if passes in epochs else Moment.MID_EPOCH
         grade = 2 if any(happening.optimizer for happening in seen) else int(bool(saves or snapshots))
         is_between = passes > (ends[step - 1] if 0 < step <= len(ends) else 0)
-        found.append(Checkpoint(step, passes, moment, first.lines, first.framework, files, is_between, grade))
+        found.append(
+            Checkpoint(
+                step, passes, moment, first.lines, first.framework, files, is_between, passes in ends[step:], grade
+            )
+        )
     return found
 
 
@@ -115,7 +120,7 @@ def in_order_of_trial(
     found: Sequence[Checkpoint], last_step: int, ways: Mapping[int, Approach]
 ) -> list[list[Checkpoint]]:
     """For each kind of checkpoint that is worth a trial, those of that kind, best first."""
-    usable = [checkpoint for checkpoint in found if checkpoint.step < last_step]
+    usable = [checkpoint for checkpoint in found if 0 < checkpoint.step < last_step]
     best = max((checkpoint.grade for checkpoint in usable), default=0)
     usable = [checkpoint for checkpoint in usable if checkpoint.grade == best]
     # State that has only just begun to move may still equal its initial value.

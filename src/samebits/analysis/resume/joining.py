@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...model.records import Kind, Record, Slot, Step
 from ...model.resume import Act, Approach, Arrival, Happening, Passage, Rendezvous
 from ..compare import Difference, Pair, first_difference, pair_trainers
 from .checkpoints import Checkpoint
+
+_WARM_UP_STEPS = 1  # that a job may make before it loads, to give its optimizer a state
 
 
 @dataclass(frozen=True)
@@ -58,20 +60,28 @@ def compare_from(
 
 def _lost_companion(pair: Pair) -> Difference | None:
     """A module that is computed alongside training, such as an average of the weights, and that came back otherwise."""
-    values: dict[Slot, set[int]] = defaultdict(set)
-    for step in pair[0].steps:
-        for slot, value in step.by_slot().items():
-            values[slot].add(value)
-    trained = {value for slot, seen in values.items() if slot.kind in (Kind.WEIGHT, Kind.BUFFER) for value in seen}
-    computed = [slot for slot, seen in values.items() if slot.kind is Kind.COMPANION and len(seen - trained) > 1]
+    seen = (entry for step in pair[0].steps for entry in step.by_slot().items())
+    trained = {value for slot, value in seen if slot.kind in (Kind.WEIGHT, Kind.BUFFER)}
     ours = {step.number: step for step in pair[0].steps}
-    for step in (step for step in pair[1].steps if step.number in ours):
-        expected, present = ours[step.number].by_slot(), set(step.fingerprints)
-        names = {_without_serial(slot) for slot in step.slots if slot.kind is Kind.COMPANION}
-        lost = (slot for slot in computed if slot in expected and _without_serial(slot) in names)
-        if slots := tuple(slot for slot in lost if expected[slot] not in present and expected[slot] not in trained):
-            return Difference(pair, pair[0].rank, (ours[step.number], step), slots, ())
+    common = [(ours[step.number], step) for step in pair[1].steps if step.number in ours]
+    if not common:
+        return None
+    first, last = common[0][0].by_slot(), common[-1][0].by_slot()
+    # One that is made anew from the model, such as a copy for evaluation, is right again once it has changed.
+    moved = [slot for slot, value in last.items() if slot.kind is Kind.COMPANION and first.get(slot, value) != value]
+    lost = _not_matched(moved, *common[-1], trained)
+    for steps in common:
+        if slots := _not_matched(lost, *steps, trained):
+            return Difference(pair, pair[0].rank, steps, slots, ())
     return None
+
+
+def _not_matched(slots: Sequence[Slot], ours: Step, theirs: Step, trained: set[int]) -> tuple[Slot, ...]:
+    """A mere snapshot of the model does not count."""
+    expected, present = ours.by_slot(), set(theirs.fingerprints)
+    names = {_without_serial(slot) for slot in theirs.slots if slot.kind is Kind.COMPANION}
+    shared = (slot for slot in slots if slot in expected and _without_serial(slot) in names)
+    return tuple(slot for slot in shared if expected[slot] not in present and expected[slot] not in trained)
 
 
 def _without_serial(slot: Slot) -> tuple[str, str]:
@@ -80,13 +90,38 @@ def _without_serial(slot: Slot) -> tuple[str, str]:
     return label.partition("@")[0], name
 
 
-def joins_at(through: Record, resumed: Record, saved: Sequence[Checkpoint], loaded: Iterable[Happening]) -> int | None:
+def first_loads(seen: Sequence[Happening], saved: Sequence[Checkpoint]) -> list[Happening]:
+    """Later ones are of a best model to evaluate, or of what the resumed run has saved itself."""
+    before = itertools.takewhile(lambda happening: happening.act is not Act.SAVE or not happening.passes, seen)
+    loads = [load for load in before if load.act in (Act.LOAD, Act.READ) and load.step <= _WARM_UP_STEPS]
+    loads = [load for load in loads if not load.passes or any(_reads(load, checkpoint) for checkpoint in saved)]
+    return [load for load in loads if load.passes == loads[0].passes]
+
+
+def steps_before(load: Happening, seen: Sequence[Happening]) -> int:
+    """A load after a backward pass changes the weights, which is itself taken for an update by hand."""
+    return (
+        sum(happening.act is Act.STEP and happening.passes <= load.passes for happening in seen) if load.passes else 0
+    )
+
+
+def starts_anew(through: Record, resumed: Record, skipped: int) -> bool:
+    """Whether the steps before a load, and the first after it, are simply those of a run from the start."""
+    first = dataclasses.replace(resumed, steps=[step for step in resumed.steps if step.number <= skipped + 1])
+    return first_difference((through, first)) is None
+
+
+def _reads(load: Happening, checkpoint: Checkpoint) -> bool:
+    paths = ([file.path, load.path] for file in checkpoint.files if load.path)
+    return any(os.path.commonpath(pair) in pair for pair in paths)
+
+
+def joins_at(through: Record, resumed: Record, saved: Sequence[Checkpoint], loads: Sequence[Happening]) -> int | None:
     """After which step the resumed run goes on: 0 if it started from scratch, None if that is not known.
 
     `saved` are the stopped run's checkpoints. Weights can repeat during a warm-up, so they are the last resort.
     """
-    paths = [happening.path for happening in loaded if happening.act in (Act.LOAD, Act.READ) and happening.path]
-    read = [c for c in saved if any(_overlap(file.path, path) for file in c.files for path in paths)]
+    read = [checkpoint for checkpoint in saved if any(_reads(load, checkpoint) for load in loads)]
     by_file = max(read, key=lambda checkpoint: (checkpoint.grade, checkpoint.step), default=None)
     latest = max(checkpoint.step for checkpoint in saved)
     offsets = [*([by_file.step] if by_file else []), 0, *range(latest + 1, 0, -1)]
@@ -100,10 +135,6 @@ def joins_at(through: Record, resumed: Record, saved: Sequence[Checkpoint], load
     steps = {0, *(checkpoint.step for checkpoint in saved)}
     alike = (step.number for step in through.steps if step.number in steps and _weights(step) == weights)
     return max(alike, default=by_file.step if by_file else None)
-
-
-def _overlap(first: str, second: str) -> bool:
-    return os.path.commonpath([first, second]) in (first, second)
 
 
 def _weights(step: Step) -> list[int]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.findings import Finding, Fix, Location, LostState
 from ...model.records import Kind
-from ...model.resume import Approach, Mismatch, Part
+from ...model.resume import Mismatch, Part
 from ...model.sources import Place
 from ..explain import describe_slot, distinct_locations, relative_to
 from .advice import advice_for
@@ -32,7 +33,7 @@ _PARTS = {
     Part.BUCKETS: ("state-other", "The order in which {holder} sums gradients is"),
     Part.ATTRIBUTE: ("state-other", ""),
     Part.VARIABLE: ("state-other", ""),
-    Part.BATCHES: ("state-data", "The state of {holder} is"),
+    Part.BATCHES: ("state-data", "What {holder} delivers is"),
     Part.POSITION: ("state-data", "The position in {holder} is"),
 }
 _TOLD_BY_EFFECT = (Part.ATTRIBUTE, Part.VARIABLE)
@@ -46,6 +47,8 @@ class Resumption:
     loaded_at: tuple[Place, ...]
     first_batch: int | None  # the step at which the uninterrupted run had the resumed run's first batch
     base: str
+    steps_before: int = 0  # that the resumed run made before it loaded, as to warm up
+    passes_before: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ def _finding(group: list[Loss], cause: str, resumption: Resumption, fix: Fix) ->
         without.step,
         tuple(sorted({rank for loss in group for rank in loss.ranks})),
         locations=distinct_locations(_locations(mismatch, resumption)),
-        fix=Fix(fix.summary, proved=fix.proved, runs=fix.runs, lasting=advice),
+        fix=dataclasses.replace(fix, lasting=advice),
         advice=advice,
         state=LostState(mismatch.holder.replace("`", ""), keys[:_MAX_KEYS], checkpoint.step),
         facts=tuple((label, text) for label, text in facts.items() if text),
@@ -131,7 +134,10 @@ def _detail(mismatch: Mismatch, resumption: Resumption, is_alone: bool) -> str:
 def first_to_differ(comparison: Comparison) -> str:
     if not comparison.found:
         return "the number of steps"
-    return describe_slot(comparison.found[0].slots[0]) + " and the model's input" * comparison.differs_in(Kind.BATCH)
+    evidence = {Kind.BATCH: " and the model's input", Kind.SETTINGS: " and the learning rate"}
+    return describe_slot(comparison.found[0].slots[0]) + "".join(
+        t for k, t in evidence.items() if comparison.differs_in(k)
+    )
 
 
 def _locations(mismatch: Mismatch, resumption: Resumption) -> Iterator[Location]:
@@ -153,23 +159,3 @@ def saving_and_loading(resumption: Resumption, restored: Sequence[Place] = ()) -
 
 def _at(places: Sequence[Place], note: str, base: str) -> Iterator[Location]:
     return (Location(relative_to(file, base), line, note) for file, line in places)
-
-
-def losses_to_come(ours: Approach, theirs: Approach, base: str) -> list[str]:
-    """Of a resume whose bits agree so far: the schedulers and scalers that stand elsewhere all the same."""
-    notes = []
-    for schedule in ours.schedules:
-        twins = [
-            other for other in theirs.schedules if (other.kind, other.created) == (schedule.kind, schedule.created)
-        ]
-        if twins and schedule not in twins:
-            now = dict(twins[-1].counters)
-            changes = ", ".join(
-                f"{key} is {now.get(key)}, not {value}" for key, value in schedule.counters if now.get(key) != value
-            )
-            where = "".join(f" made at {relative_to(file, base)}:{line}" for file, line in schedule.created)
-            notes.append(
-                f"The {schedule.kind}{where} is not restored ({changes}). That has not changed the bits within "
-                "these steps, but is likely to later. Save its state_dict(), or raise --steps to see."
-            )
-    return notes

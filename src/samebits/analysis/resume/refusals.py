@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 
 from ...model.findings import Finding
 from ...model.runs import Ending, Run
@@ -28,5 +29,6 @@ def why_not_resumed(
     else:
         advice = "It had read the checkpoint. Mend that failure, then check again." if has_loaded else advice
         return dataclasses.replace(gap, advice=advice, locations=gap.locations or places)
-    summary = f"The job saved {resumption.checkpoint.description}, but when started again it {what}."
+    file = "".join(f"{os.path.basename(file.path)} " for file in resumption.checkpoint.files[-1:])
+    summary = f"The job saved {file}{resumption.checkpoint.description}, but when started again it {what}."
     return Finding("unknown", summary, locations=places, advice=advice)

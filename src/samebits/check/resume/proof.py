@@ -7,10 +7,11 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...analysis.explain import distinct_locations, measure
 from ...analysis.gaps import gap_in
+from ...analysis.resume.doubts import moved_gauges
 from ...analysis.resume.joining import Comparison, rendezvous_of
-from ...analysis.resume.losses import Loss, findings_for, first_to_differ, saving_and_loading
+from ...analysis.resume.losses import Loss, findings_for
+from ...analysis.resume.uncured import uncured
 from ...model.errors import StoppedError
 from ...model.findings import Finding, Fix
 from ...model.records import Kind
@@ -25,10 +26,7 @@ _USUAL = (
     *(Part.WEIGHTS, Part.BUFFERS, Part.OPTIMIZER, Part.SCHEDULER, Part.SCALER, Part.GENERATOR, Part.BUCKETS),
     *(Part.SETTINGS, Part.SAMPLER, Part.MODULE_ATTRIBUTE),
 )
-# If one of these differs, the resume has lost it, whatever else it has lost.
-_EVIDENT = (Part.WEIGHTS, Part.BUFFERS, Part.OPTIMIZER)
 _DATA = (Part.BATCHES.value, Part.POSITION.value)
-_LISTED = 6
 _FIXED_ONES = 4
 
 
@@ -62,7 +60,7 @@ class Proof:
         ours, theirs = (tuple((rank, pair[side]) for rank, pair in places.items()) for side in (0, 1))
         keeper = self._trials.run_through(Mending(self._checkpoint.passes, ours))
         _require_whole(keeper)
-        self._mending = Mending(0, theirs, keeper.plan.records)
+        self._mending = Mending(self._resumption.passes_before, theirs, keeper.plan.records)
         comparing = Mending(self._checkpoint.passes, ours, keeper.plan.records)
         with self._trials.stopped_after(self._trial.wanted, comparing) as self._stopped:
             _require_whole(self._stopped)
@@ -130,8 +128,8 @@ class Proof:
         return self._outcomes[frozenset(remedies)]
 
     def _run(self, put: Sequence[str], leave: Sequence[str]) -> Comparison | None:
-        skipped = self._behind * (Part.POSITION.value in put)
-        mending = dataclasses.replace(self._mending, put=tuple(put), leave=tuple(leave), behind=skipped)
+        skipped = self._resumption.steps_before + self._behind * (Part.POSITION.value in put)
+        mending = dataclasses.replace(self._mending, put=tuple(put), leave=tuple(leave), taken_back=skipped)
         steps = self._trials.steps - self._checkpoint.step + skipped
         run = self._trials.resume(self._stopped, "mended run", steps, mending)
         seen = [(mismatch, record.rank) for record in run.records for mismatch in read_mismatches(record)]
@@ -159,39 +157,17 @@ class Proof:
             return self._unproved()
         losses = [self._loss(remedy, outcome) for remedy, outcome in without.items()]
         count = len(findings_for(losses, self._resumption, Fix("")))
-        what = "it" if count == 1 else "both" if count == 2 else f"all {count}"
+        what = "this" if count == 1 else "both" if count == 2 else f"all {count}"
         steps = f"from step {self._checkpoint.step + 1} to {whole.last_step}"
-        summary = f"With {what} put back, the resumed run agrees {steps}. Without this, it differs."
+        summary = f"Proved: with {what} put back, the resumed run agrees {steps}"
+        summary += "." if count == 1 else ". With this one left out, it differs."
         return findings_for(losses, self._resumption, Fix(summary, proved=True, runs=1))
 
     def _unproved(self) -> list[Finding]:
-        """State that is plainly lost is named all the same."""
         harmless = (*self._idle, *self._unused_generators(), *_DATA)
-        differing = [m for m in self._mismatches.values() if m.remedy not in harmless]
-        evident = [self._loss(m.remedy, None) for m in differing if m.part in _EVIDENT]
-        first_batch = self._resumption.first_batch
-        may_be_shuffled = not self._mismatches or any(m.part is Part.GENERATOR for m in differing)
-        if first_batch not in (None, self._checkpoint.step + 1) and not may_be_shuffled:
-            evident.append(Loss(Mismatch("", Part.POSITION, "the data"), (), self._plain))
-        fix = Fix("Not proved: it plainly differs after the resume, but no run with it put back agreed.")
-        if evident:
-            return findings_for(evident, self._resumption, fix)
-        names = list(dict.fromkeys(", ".join(m.keys[:1]) or m.holder for m in differing))[:_LISTED]
-        facts = {"saved": self._checkpoint.description, "also differ": ", ".join(names)}
-        return [
-            Finding(
-                "unknown",
-                f"The first to differ is {first_to_differ(self._plain)}. What was lost was not found.",
-                self._plain.step,
-                locations=distinct_locations(saving_and_loading(self._resumption)),
-                size=measure(self._plain.found[0]) if self._plain.found else None,
-                advice=(
-                    "Look for state that cannot be put back from outside: an iterator or a Python generator that is "
-                    "under way, a loader's workers, a library's own objects, files that the job appends to."
-                ),
-                facts=tuple((label, text) for label, text in facts.items() if text),
-            )
-        ]
+        losses = [self._loss(remedy, None) for remedy in self._mismatches if remedy not in harmless]
+        moved = [entry for ways in self._trial.approaches().values() for entry in moved_gauges(*ways)]
+        return uncured(losses if self._mismatches else None, self._plain, self._resumption, moved)
 
 
 def _require_whole(run: Run) -> None:

@@ -56,7 +56,7 @@ class Trial:
         for stopped, resumed in pair_trainers(self.stopped.trainers, self.resumed.trainers):
             ours, theirs = (
                 read_approaches(stopped).get(self.resumption.checkpoint.passes),
-                read_approaches(resumed).get(0),
+                read_approaches(resumed).get(self.resumption.passes_before),
             )
             if ours is not None and theirs is not None:
                 found[stopped.rank] = ours, theirs
@@ -116,7 +116,7 @@ class Trials:
         if changed := [path for path, signature in _files_of(stopped).items() if signature != self._files.get(path)]:
             raise StoppedError(f"what a resumed run wrote to {changed[0]} was not undone")
         words = with_checkpoint([*self._request.command, *self._request.resume_with], _path_of_latest(stopped))
-        setup = Setup(words, resume=ResumePlan(approaches=(0,), mending=mending), after=stopped)
+        setup = Setup(words, resume=ResumePlan(mending=mending), after=stopped)
         # Nothing is varied here, so that a fault of rerun's cannot pass for lost state, nor luck for a cure.
         return self.launcher.launch(self.launcher.next_name(name), steps, self.through.plan.variation, setup=setup)
 
@@ -128,23 +128,29 @@ class Trials:
         return self._judge(wanted, stopped, resumed)
 
     def _judge(self, wanted: Checkpoint, stopped: Run, resumed: Run) -> Trial:
-        seen = (happening for record in resumed.records for happening in read_happenings(record))
-        loads = [happening for happening in seen if happening.act in (Act.LOAD, Act.READ) and not happening.passes]
-        load = min(loads, key=lambda load: (load.act is Act.READ, not load.path, load.time), default=None)
-        resumption = Resumption(wanted, load.lines if load else (), None, resumed.plan.working_directory)
         saved = [checkpoint for checkpoint in checkpoints_of(stopped) if checkpoint.files] or self.checkpoints
         saved = [checkpoint for checkpoint in saved if checkpoint.step <= wanted.step + 1]
-        is_whole = len(resumed.trainers) == len(self.through.trainers)
-        offset = joining.joins_at(self.through.lead, resumed.lead, saved, loads) if is_whole else None
-        comparison = self.compare(resumed, offset) if offset else None
+        loads = [load for record in resumed.records for load in joining.first_loads(read_happenings(record), saved)]
+        load = min(loads, key=lambda load: (load.act is Act.READ, not load.path, load.time), default=None)
+        resumption = Resumption(wanted, (), None, resumed.plan.working_directory)
+        if load is not None:
+            before = joining.steps_before(load, read_happenings(resumed.lead)) if resumed.trainers else 0
+            if before and joining.starts_anew(self.through.lead, resumed.lead, before):
+                before = 0
+            resumption = Resumption(wanted, load.lines, None, resumption.base, before, load.passes)
+        skipped, lead = resumption.steps_before, None
+        if len(resumed.trainers) == len(self.through.trainers) and resumed.lead.last_step > skipped:
+            lead = joining.shifted(resumed.lead, 0, skipped) if skipped else resumed.lead
+        offset = joining.joins_at(self.through.lead, lead, saved, loads) if lead else None
+        comparison = self.compare(resumed, offset, skipped) if offset else None
         gap = gap_in(resumed)
-        if not offset or comparison is None or (gap and not comparison.found):
-            was_told = bool(self._request.resume_with) or self._request.command != self.launcher.setup.command
+        if not offset or lead is None or comparison is None or (gap and not comparison.found):
+            was_told = bool(self._request.resume_with) or list(self._request.command) != self.launcher.setup.command
             finding = why_not_resumed(resumed, gap, offset, resumption, was_told)
             return Trial(wanted, stopped, resumed, gap=finding, from_scratch=gap is None)
         alike = (checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.step == offset)
         checkpoint = wanted if wanted.step == offset else next(alike, dataclasses.replace(wanted, step=offset))
-        first_batch = joining.step_with_first_batch(self.through.lead, resumed.lead, offset)
+        first_batch = joining.step_with_first_batch(self.through.lead, lead, offset)
         resumption = dataclasses.replace(resumption, checkpoint=checkpoint, first_batch=first_batch)
         return Trial(wanted, stopped, resumed, resumption, comparison)
 

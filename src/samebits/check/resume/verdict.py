@@ -9,8 +9,8 @@ from ...analysis.compare import differences, tasks_overlap
 from ...analysis.gaps import gap_in
 from ...analysis.resume.advice import SAVE_SOONER
 from ...analysis.resume.checkpoints import Checkpoint, Moment, a_late_one, in_order_of_trial
+from ...analysis.resume.doubts import doubts
 from ...analysis.resume.joining import Comparison
-from ...analysis.resume.losses import losses_to_come
 from ...model.errors import StoppedError
 from ...model.findings import Finding, Report, Verdict
 from ...model.resume import ResumePlan
@@ -107,13 +107,20 @@ def _report(trials: Trials, made: Sequence[Trial], cut_short: Finding | None) ->
     if gap := next(iter(gaps), cut_short):
         summary = f"{report.summary} But not all could be compared." if sound else "No resumed run could be compared."
         return dataclasses.replace(report, verdict=Verdict.INCONCLUSIVE, summary=summary, findings=(gap,), notes=())
-    to_come = next(filter(None, (_losses_to_come(trial) for trial, _, _ in compared.values())), [])
-    return dataclasses.replace(report, caveat=_caveat(sound), notes=(*report.notes, *to_come))
+    notes = [note for trial in made for note in _older_checkpoint(trial)]
+    notes += next(filter(None, (_doubts(trial) for trial, _, _ in compared.values())), [])
+    return dataclasses.replace(report, caveat=_caveat(sound), notes=(*report.notes, *notes))
 
 
-def _losses_to_come(trial: Trial) -> list[str]:
+def _doubts(trial: Trial) -> list[str]:
     ways = trial.approaches()
-    return losses_to_come(*ways[min(ways)], trial.stopped.plan.working_directory) if ways else []
+    return doubts(*ways[min(ways)], trial.stopped.plan.working_directory) if ways else []
+
+
+def _older_checkpoint(trial: Trial) -> list[str]:
+    if trial.resumption is None or (step := trial.resumption.checkpoint.step) >= trial.wanted.step:
+        return []
+    return [f"The job had saved after step {trial.wanted.step}, but resumed from the older checkpoint of step {step}."]
 
 
 def _how(comparison: Comparison) -> str:

@@ -17,9 +17,9 @@ import torch
 from ... import torch_private
 from ...intercept.callers import TORCH, USER, kinds, stack
 from ...model.resume import Approach, Arrival, Note, Passage
+from .gauges import Gauges
 from .loaders import Loaders
 from .log import Log
-from .schedules import Schedules
 
 _KEPT_LINES = 200
 _MAX_LINES = 2_000_000  # beyond that, following them would slow the job too much
@@ -29,7 +29,7 @@ _MAX_ARRIVALS = 64
 class Follower:
     def __init__(self, log: Log, loaders: Loaders) -> None:
         self._log, self._loaders = log, loaders
-        self._schedules = Schedules()
+        self._gauges = Gauges()
         self.is_following = False
         self.on_line: Callable[[Passage, FrameType], None] = lambda *_: None
         self.on_model: Callable[[str, FrameType], None] = lambda *_: None
@@ -56,7 +56,7 @@ class Follower:
         if self.is_following:
             self.abandon()
             self._arrive("")
-            approach = Approach(self._log.passes, tuple(self._arrivals.values()), self._schedules.standing())
+            approach = Approach(self._log.passes, tuple(self._arrivals.values()), self._gauges.read())
             self._log.write(Note(approach=approach))
 
     def abandon(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes
 import functools
 import random
@@ -68,6 +69,18 @@ def variables_of(frame: types.FrameType) -> dict[str, Any]:
     return {name: value for name, value in frame.f_locals.items() if not name.startswith(("__", "."))}
 
 
+def fields_of(holder: object) -> dict[str, Any]:
+    """Its attributes, also those in slots, without running any of its code."""
+    fields: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        fields |= object.__getattribute__(holder, "__dict__")
+    for kind in (kind for kind in type(holder).__mro__ if "__slots__" in vars(kind)):
+        for name, slot in vars(kind).items():
+            with contextlib.suppress(AttributeError):
+                fields |= {name: slot.__get__(holder)} if isinstance(slot, types.MemberDescriptorType) else {}
+    return fields
+
+
 def owned_tensors(holder: object) -> Iterator[torch.Tensor]:
     """Those that a variable can only be another name for."""
     if isinstance(holder, Module | Optimizer):
@@ -87,7 +100,7 @@ def pieces_of(holder: Any, owned: Collection[int]) -> Iterator[Piece]:
     elif isinstance(holder, dict | list):
         entries = holder if isinstance(holder, dict) else dict(enumerate(holder))
         yield from _named(entries, Part.ATTRIBUTE, owned, holder.__setitem__)
-    elif not hasattr(holder, "__dict__") or isinstance(holder, random.Random):
+    elif isinstance(holder, random.Random | tuple) or holder is None:
         return
     elif _SCHEDULER.search(names):
         yield from (piece._replace(apart="") for piece in _attributes(holder, Part.SCHEDULER, owned))
@@ -176,9 +189,17 @@ def _put_in_state_dict(holder: Any, key: str, value: object) -> None:
 
 
 def _attributes(holder: object, part: Part, owned: Collection[int], skipped: Collection[str] = ()) -> Iterator[Piece]:
-    fields = vars(holder)
-    wanted = {name: value for name, value in fields.items() if name not in skipped and not name.startswith("__")}
-    return _named(wanted, part, owned, fields.__setitem__)
+    wanted = {name: value for name, value in fields_of(holder).items() if name not in skipped and name[:2] != "__"}
+    if part is Part.SAMPLER and not is_users(holder):  # its list of indices is the user's, and has a name there
+        wanted = {name: value for name, value in wanted.items() if isinstance(value, int)}
+    return _named(wanted, part, owned, functools.partial(_set_attribute, holder))
+
+
+def _set_attribute(holder: object, name: str, value: object) -> None:
+    if name in getattr(holder, "__dict__", ()):
+        vars(holder)[name] = value
+    else:
+        object.__setattr__(holder, name, value)
 
 
 def _named(values: dict[Any, Any], part: Part, owned: Collection[int], assign: Callable[..., None]) -> Iterator[Piece]:

@@ -18,12 +18,13 @@ from ..steps import StepDetector
 class Log(threading.local):
     """Shared by all threads, but for `is_muted`."""
 
-    __slots__ = ("detector", "passes", "thread")
+    __slots__ = ("detector", "forked_at", "passes", "thread")
 
     def __init__(self, detector: StepDetector) -> None:
         self.is_muted = False
         if not hasattr(self, "detector"):
             self.detector, self.passes, self.thread = detector, 0, threading.current_thread()
+            self.forked_at: int | None = None  # the parent's step, in a child that has made no pass of its own
 
     @property
     def is_training_thread(self) -> bool:
@@ -49,8 +50,10 @@ class Log(threading.local):
 
     def happened(self, act: Act, path: str = "", **fields: Any) -> None:
         with self.guarded():
-            fields |= {"lines": users_lines(), "framework": framework(), "background": not self.is_training_thread}
-            self.write(Note(Happening(act, self.detector.steps_done, self.passes, path, time=time.time(), **fields)))
+            is_child = self.forked_at is not None and act is not Act.SNAPSHOT
+            fields |= {"lines": users_lines(), "framework": framework(), "time": time.time()}
+            step, background = self.forked_at or self.detector.steps_done, is_child or not self.is_training_thread
+            self.write(Note(Happening(act, step, self.passes, path, background=background, **fields)))
 
     def write(self, note: Note) -> None:
         self.detector.writer.write(encode_json(Frame.CHECKPOINTING, asdict(note)))

@@ -20,15 +20,14 @@ from ..state import tensors_in
 from . import words
 from .approach import Follower
 from .batches import Batches
-from .holders import GlobalGenerator, Piece, global_generators, owned_tensors, pieces_of
+from .holders import GlobalGenerator, Piece, global_generators, pieces_of
 from .loaders import Loaders
 from .log import Log
 from .origins import Origins, line_of_name
-from .values import Shelf, address_of, fingerprint_of, local_part
-from .walk import Found, Path, resolve, roots_at, walk
+from .values import Shelf, fingerprint_of, local_part
+from .walk import Found, Path, owned_by, resolve, roots_at, walk
 
 _LINE, _EPOCH, _MODEL = "line", "epoch", "model"  # the moments of a rendezvous
-_LOADER = "the loader"
 _SUMS_IN_ONE_ORDER_UP_TO = 2  # ranks
 
 
@@ -64,7 +63,7 @@ class Mender:
     @property
     def is_holding(self) -> bool:
         """Whether steps are being made only to advance the data, and are then taken back."""
-        return self._wants(Part.POSITION.value, Part.POSITION) and self._log.detector.steps_done < self._plan.behind
+        return self._wants(Part.POSITION.value, Part.POSITION) and self._log.detector.steps_done < self._plan.taken_back
 
     @property
     def _rendezvous(self) -> Rendezvous:
@@ -103,7 +102,7 @@ class Mender:
     def _on_epoch(self, passage: Passage, loader: object) -> None:
         if self._is_due() and passage == self._rendezvous.epoch:
             with self._log.guarded():
-                self._meet(_EPOCH, {**global_generators(), _LOADER: loader})
+                self._meet(_EPOCH, {**global_generators(), words.LOADER: loader})
 
     def _on_model(self, site: str, frame: FrameType) -> None:
         if site != self._rendezvous.site:
@@ -130,7 +129,7 @@ class Mender:
             elif self._shelf.has(moment):
                 self._mend(moment, roots, is_last)
         if is_last:
-            self._has_met = True
+            self._has_met, self._held_at = True, self._log.detector.steps_done
             epochs = [epoch for epoch in self._loaders.current.values() if epoch.fetched]
             self._batches.meet(epochs)
             if epochs and not self._plan.keeps:
@@ -158,7 +157,7 @@ class Mender:
     def _twins(self, moment: str, roots: Mapping[str, Any]) -> Iterator[tuple[Kept, Any, Piece, int]]:
         """Each piece here that the uninterrupted run had too, with its fingerprint there."""
         pairs = [(kept, resolve(roots, kept.path)) for kept in self._shelf.take(moment)]
-        owned = _addresses(holder for _, holder in pairs)
+        owned = owned_by(holder for _, holder in pairs)
         for kept, holder in pairs:
             for piece in list(pieces_of(holder, owned)):
                 if (theirs := kept.fingerprints.get((piece.part, piece.key))) is not None:
@@ -196,8 +195,12 @@ class Mender:
             else line_of_name(piece.owner or holder, piece.key.rpartition(".")[2])
         )
         created += self._origins.of_object(holder, resolve(roots, kept.path[:-1] or ("",)), kept.path[-1])
+        created = created or line_of_name(roots.get(kept.path[0]), next(iter(kept.path[1:]), None))
         restored = self._origins.restored.get(holder.name, ()) if isinstance(holder, GlobalGenerator) else ()
-        detail, is_fixed = words.for_change(piece, value), (piece.part, piece.key) in kept.fixed
+        detail, is_fixed = (
+            words.for_change(piece, value),
+            (piece.part, piece.key) in kept.fixed and isinstance(value, int | float | None),
+        )
         is_tensor = any(True for _ in tensors_in(value))
         is_blank = is_tensor and not any(
             local_part(t).count_nonzero() for _, t in tensors_in(piece.value) if piece.apart
@@ -211,7 +214,7 @@ class Mender:
 
     def _take_back(self, moment: str, frame: FrameType) -> None:
         done = self._log.detector.steps_done
-        if self._has_met and self._held_at < done <= self._plan.behind:
+        if self._has_met and self._held_at < done <= self._plan.taken_back:
             self._held_at = done
             self._put_held(moment, frame)
 
@@ -226,12 +229,8 @@ class Mender:
 
 def _holdings(roots: Mapping[str, Any]) -> Iterator[tuple[Found, Iterator[Piece]]]:
     found = walk(roots)
-    owned = _addresses(entry.holder for entry in found)
+    owned = owned_by(entry.holder for entry in found)
     return ((entry, pieces_of(entry.holder, owned)) for entry in found)
-
-
-def _addresses(holders: Any) -> set[int]:
-    return {key for holder in holders for tensor in owned_tensors(holder) for key in (id(tensor), address_of(tensor))}
 
 
 def _put(piece: Piece, value: object) -> None:

@@ -17,7 +17,7 @@ from ...intercept.callers import USER, kinds, lines_that_build, users_lines
 from ...intercept.imports import when_imported
 from ...intercept.patching import wrap_function, wrap_method
 from ...model.sources import Place
-from . import schedules
+from . import gauges
 from .holders import GlobalGenerator
 from .log import Log
 
@@ -31,7 +31,7 @@ class Origins:
         self.restored: dict[str, tuple[Place, ...]] = {}  # by global generator
 
     def install(self) -> None:
-        for kind in (torch.nn.Module, torch.optim.Optimizer, *schedules.KINDS):
+        for kind in (torch.nn.Module, torch.optim.Optimizer, *gauges.KINDS):
             wrap_method(kind, "__init__", self._build)
         self._watch("torch", torch, "manual_seed", "get_rng_state", "set_rng_state")
         self._watch("torch", torch.random, "manual_seed", "get_rng_state", "set_rng_state")

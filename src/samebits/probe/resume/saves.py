@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...intercept.callers import OURS, kinds
 from ...intercept.imports import when_imported
 from ...intercept.patching import Around, wrap_function, wrap_method
 from ...journal.scope import Scope, is_within
@@ -57,7 +58,11 @@ class Saves:
             if not path and _is_pickling(sys._getframe()):  # a tensor that is sent to another process
                 return original(*args, **kwargs)
             if act is not Act.LOAD:
-                self._note(act, path, optimizer=bool(args) and _holds_optimizer(args[0]))
+                self._note(
+                    act,
+                    path,
+                    optimizer=bool(args) and all(_holds(args[0], test) for test in (_is_optimizer, _is_model)),
+                )
             elif not path or _is_newer(path, self._plan.began):  # not pretrained weights, nor data
                 self._note(act, path)
             with self._log.muted():
@@ -81,7 +86,7 @@ class Saves:
         elif arguments[2] & _WRITING:
             if not arguments[2] & os.O_APPEND and (path := self._of_state(arguments[0])):
                 self._note(Act.WRITE, path)
-        elif self._plan.after and not self._log.passes:
+        elif self._plan.after and not self._log.passes and kinds[sys._getframe(1).f_code.co_filename] != OURS:
             path = self._of_state(arguments[0])
             if os.path.isfile(path) and _is_newer(path, self._plan.began):
                 self._note(Act.READ, path)
@@ -116,8 +121,17 @@ def _is_newer(path: str, moment: float) -> bool:
         return False
 
 
-def _holds_optimizer(value: object, depth: int = 0) -> bool:
-    if isinstance(value, torch.optim.Optimizer) or (depth and isinstance(value, Mapping) and "param_groups" in value):
-        return True
+def _holds(value: object, is_wanted: Callable[[object], bool], depth: int = 0) -> bool:
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return depth < 3 and any(_holds_optimizer(item, depth + 1) for item in items)
+    inner = (item for item in items if depth < 3 and not _is_optimizer(value))
+    return is_wanted(value) or any(_holds(item, is_wanted, depth + 1) for item in inner)
+
+
+def _is_optimizer(value: object) -> bool:
+    return isinstance(value, torch.optim.Optimizer) or (isinstance(value, Mapping) and "param_groups" in value)
+
+
+def _is_model(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return bool(value) and all(isinstance(item, torch.Tensor) for item in value.values())
+    return isinstance(value, torch.nn.Module)

@@ -9,7 +9,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from ... import torch_private
 from ...intercept.callers import LIBRARY, USER, kinds, stack
 from ..modules import unwrapped
-from .holders import global_generators, is_users, variables_of
-from .values import is_plain_value
+from .holders import fields_of, global_generators, is_users, owned_tensors, variables_of
+from .values import address_of, is_plain_value
 
 Path = tuple[Any, ...]  # a root's name, then names and keys
 
@@ -34,6 +34,7 @@ class Found(NamedTuple):
     label: str  # as the user would write it
     holder: Any
     in_library: bool  # reached through a library's frame or object, so no container here is the user's
+    is_named: bool  # the path begins with a name of the user's
 
 
 def roots_at(frame: types.FrameType) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def roots_at(frame: types.FrameType) -> dict[str, Any]:
 def walk(roots: Mapping[str, Any]) -> list[Found]:
     found: list[Found] = []
     seen: set[int] = set()
-    starts = [Found((name,), "", root, _is_librarys(root)) for name, root in roots.items()]
+    starts = [Found((name,), "", root, _is_librarys(root), not _is_librarys(root)) for name, root in roots.items()]
     for in_library in (False, True):
         waiting = deque(start for start in starts if start.in_library == in_library)
         while waiting and len(found) < _MAX_OBJECTS:
@@ -76,16 +77,21 @@ def resolve(roots: Mapping[str, Any], path: Path) -> Any:
     return holder
 
 
+def owned_by(holders: Iterable[object]) -> set[int]:
+    """The ids and addresses of the tensors of models and optimizers."""
+    return {key for holder in holders for tensor in owned_tensors(holder) for key in (id(tensor), address_of(tensor))}
+
+
 def _is_librarys(root: object) -> bool:
     return isinstance(root, types.FrameType) and kinds[root.f_code.co_filename] != USER
 
 
 def _step(parent: Found, key: object, child: object) -> Found:
     if isinstance(parent.holder, dict | list | tuple):
-        return Found((*parent.path, key), f"{parent.label}[{key!r}]", child, parent.in_library)
+        return Found((*parent.path, key), f"{parent.label}[{key!r}]", child, parent.in_library, parent.is_named)
     is_frame = isinstance(parent.holder, types.FrameType)
     in_library = parent.in_library if is_frame else not (is_users(parent.holder) or _is_namespace(parent.holder))
-    return Found((*parent.path, key), f"{parent.label}.{key}".lstrip("."), child, in_library)
+    return Found((*parent.path, key), f"{parent.label}.{key}".lstrip("."), child, in_library, parent.is_named)
 
 
 def _is_namespace(holder: object) -> bool:
@@ -113,10 +119,7 @@ def _children(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, dict | list | tuple):
         pairs = dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
         return dict(_first((key, value) for key, value in pairs if isinstance(key, str | int)))
-    try:
-        fields = dict(object.__getattribute__(holder, "__dict__"))
-    except AttributeError:
-        return {}
+    fields = fields_of(holder)
     if isinstance(holder, Module):
         fields = {name: value for name, value in fields.items() if name not in vars(_PLAIN_MODULE)}
         return fields | torch_private.own_tensors(holder)[2]

@@ -31,22 +31,23 @@ def install(detector: StepDetector) -> None:
         from .mending import Mender
 
         mender = Mender(plan.mending, log, loaders, follower)
-    approaches = plan.approaches if plan.mending is None else (plan.mending.passes,)
+    is_resumed = detector.plan.after is not None
+    approaches = () if is_resumed else plan.approaches if plan.mending is None else (plan.mending.passes,)
+    has_loaded, steps_at_fork = False, 0
 
     def on_checkpoint(act: Act) -> None:
-        if approaches is None and act is not Act.LOAD and log.passes:
-            follower.begin()
-        elif act in (Act.LOAD, Act.READ):
-            follow_from_the_start()
-
-    def follow_from_the_start() -> None:
-        if not log.passes and 0 in (approaches or ()):
+        nonlocal has_loaded
+        if act in (Act.LOAD, Act.READ):
+            if is_resumed and not has_loaded:  # perhaps after a pass for warming up
+                follower.begin()
+            has_loaded = True
+        elif approaches is None and log.passes and log.forked_at is None:
             follower.begin()
 
     def build_optimizer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        if log.is_training_thread:  # a rank may get its state from another, and load nothing
-            follow_from_the_start()
+        if is_resumed and not log.passes and log.is_training_thread:  # a rank may get its state from another
+            follower.begin()
 
     def counting(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run_backward)
@@ -54,7 +55,7 @@ def install(detector: StepDetector) -> None:
             if torch.compiler.is_compiling() or torch_private.in_backward() or log.is_muted:
                 return run_backward(*args, **kwargs)
             with log.guarded():
-                log.thread = threading.current_thread()
+                log.thread, log.forked_at = threading.current_thread(), None
                 follower.end()
                 loaders.before_backward()
                 if mender is not None:
@@ -67,13 +68,17 @@ def install(detector: StepDetector) -> None:
 
         return counted_backward
 
+    def before_fork() -> None:
+        nonlocal steps_at_fork
+        steps_at_fork = detector.steps_done
+
     def in_child() -> None:
         follower.abandon()
-        log.thread = threading.current_thread()
+        log.thread, log.forked_at = threading.current_thread(), steps_at_fork if log.passes else None
 
     Saves(log, on_checkpoint).install()
     loaders.install()
     wrap_method(torch.optim.Optimizer, "__init__", build_optimizer)
     torch_private.wrap_backward(counting)
     detector.on_step.append(lambda *_: log.happened(Act.STEP))
-    os.register_at_fork(after_in_child=in_child)
+    os.register_at_fork(before=before_fork, after_in_child=in_child)

@@ -14,6 +14,7 @@ from .values import fingerprint_of, local_part
 from .walk import Found
 
 BUCKETS = "DistributedDataParallel"
+LOADER = "the loader"  # a root
 BATCHES = "the DataLoader"
 _GLOBAL = {"torch": "torch's", "torch.cuda": "CUDA's", "numpy": "NumPy's", "python": "Python's"}
 _NUMBERS = (bool, int, float, type(None))
@@ -28,10 +29,10 @@ def for_holder(found: Found) -> str:
     if isinstance(holder, types.ModuleType):
         return f"the module {holder.__name__}"
     kind = type(holder).__name__
-    is_named_by_user = (
-        found.label and not found.in_library and isinstance(found.path[0], str) and " in " in found.path[0]
-    )
-    return f"`{found.label}` ({kind})" if is_named_by_user else f"the {kind}"
+    if found.path[0] == LOADER:
+        return f"the DataLoader's {found.label} ({kind})" if found.label else f"the {kind}"
+    is_short = not found.in_library or found.label.count(".") <= 2
+    return f"`{found.label}` ({kind})" if found.is_named and is_short else f"the {kind}"
 
 
 def keys_of(piece: Piece, theirs: Any, weight_names: Mapping[int, str]) -> list[str]:
