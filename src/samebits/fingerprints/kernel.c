@@ -16,7 +16,7 @@ enum {
     BLOCK_WORDS = 256,
     BLOCK_BYTES = 4 * BLOCK_WORDS,
     STREAMS = 4,
-    PREFETCH_BYTES = 1024,
+    PREFETCH_BYTES = 512,
     GATHER_BYTES = 16 << 10,
     BYTES_PER_NEW_THREAD = 4 << 20, /* below these, a thread costs more than it saves */
     BYTES_PER_POOL_THREAD = 128 << 10,
