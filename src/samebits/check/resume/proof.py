@@ -32,9 +32,8 @@ _FIXED_ONES = 4
 
 class Proof:
     def __init__(self, trials: Trials, trial: Trial) -> None:
-        assert trial.resumption is not None and trial.comparison is not None
         self._trials, self._trial, self._resumption = trials, trial, trial.resumption
-        self._checkpoint, self._plain = trial.resumption.checkpoint, trial.comparison
+        self._checkpoint, self._plain = trial.checkpoint, trial.comparison
         self._mismatches: dict[str, Mismatch] = {}
         self._ranks: dict[str, set[int]] = defaultdict(set)
         self._idle: set[str] = set()  # remedies for state that differs between any two runs

@@ -39,28 +39,36 @@ class Unrepeatable(Exception):
 
 @dataclass(frozen=True)
 class Trial:
-    """One checkpoint's stop and resume. Without a `comparison`, the `gap` says why."""
+    """One checkpoint's stop and resume. The job may have gone on from another than the `wanted`."""
 
     wanted: Checkpoint
     stopped: Run
-    resumed: Run | None = None
-    resumption: Resumption | None = None
-    comparison: joining.Comparison | None = None
-    gap: Finding | None = None
-    from_scratch: bool = False
+    resumed: Run
+    resumption: Resumption
+    comparison: joining.Comparison
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.resumption.checkpoint
 
     def approaches(self) -> dict[int, tuple[Approach, Approach]]:
         """By rank, the way on from the checkpoint in the stopped run and in the resumed run."""
-        assert self.resumed is not None and self.resumption is not None
         found = {}
         for stopped, resumed in pair_trainers(self.stopped.trainers, self.resumed.trainers):
-            ours, theirs = (
-                read_approaches(stopped).get(self.resumption.checkpoint.passes),
-                read_approaches(resumed).get(self.resumption.passes_before),
-            )
+            ours = read_approaches(stopped).get(self.checkpoint.passes)
+            theirs = read_approaches(resumed).get(self.resumption.passes_before)
             if ours is not None and theirs is not None:
                 found[stopped.rank] = ours, theirs
         return found
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A stop after which there was no resumed run to compare."""
+
+    wanted: Checkpoint
+    gap: Finding
+    from_scratch: bool = False
 
 
 def happenings_in(run: Run) -> tuple[list[Happening], list[Happening]]:
@@ -120,14 +128,14 @@ class Trials:
         # Nothing is varied here, so that a fault of rerun's cannot pass for lost state, nor luck for a cure.
         return self.launcher.launch(self.launcher.next_name(name), steps, self.through.plan.variation, setup=setup)
 
-    def attempt(self, wanted: Checkpoint) -> Trial:
+    def attempt(self, wanted: Checkpoint) -> Trial | Refusal:
         with self.stopped_after(wanted) as stopped:
             if gap := gap_in(stopped):
-                return Trial(wanted, stopped, gap=gap)
+                return Refusal(wanted, gap)
             resumed = self.resume(stopped, "resumed run", self.steps - wanted.step)
         return self._judge(wanted, stopped, resumed)
 
-    def _judge(self, wanted: Checkpoint, stopped: Run, resumed: Run) -> Trial:
+    def _judge(self, wanted: Checkpoint, stopped: Run, resumed: Run) -> Trial | Refusal:
         saved = [checkpoint for checkpoint in checkpoints_of(stopped) if checkpoint.files] or self.checkpoints
         saved = [checkpoint for checkpoint in saved if checkpoint.step <= wanted.step + 1]
         loads = [load for record in resumed.records for load in joining.first_loads(read_happenings(record), saved)]
@@ -147,7 +155,7 @@ class Trials:
         if not offset or lead is None or comparison is None or (gap and not comparison.found):
             was_told = bool(self._request.resume_with) or list(self._request.command) != self.launcher.setup.command
             finding = why_not_resumed(resumed, gap, offset, resumption, was_told)
-            return Trial(wanted, stopped, resumed, gap=finding, from_scratch=gap is None)
+            return Refusal(wanted, finding, from_scratch=gap is None)
         alike = (checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.step == offset)
         checkpoint = wanted if wanted.step == offset else next(alike, dataclasses.replace(wanted, step=offset))
         first_batch = joining.step_with_first_batch(self.through.lead, lead, offset)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from ...analysis.compare import differences, tasks_overlap
 from ...analysis.gaps import gap_in
@@ -21,7 +21,7 @@ from ..reports import coverage_of, inconclusive
 from ..request import Request
 from ..rerun import explained_difference
 from .proof import Proof
-from .trials import Trial, Trials, Unrepeatable, with_checkpoint
+from .trials import Refusal, Trial, Trials, Unrepeatable, with_checkpoint
 
 _MAX_KINDS = 3
 _TRIES_OF_A_KIND = 2  # an early checkpoint may not be one that the job resumes from
@@ -34,7 +34,7 @@ _SIDE_BY_SIDE = Finding(
 
 def check_resume(launcher: Launcher, request: Request) -> Report:
     launcher.setup = Setup(with_checkpoint(request.command, ""))
-    setup = dataclasses.replace(launcher.setup, resume=ResumePlan())
+    setup = replace(launcher.setup, resume=ResumePlan())
     through = launcher.launch("run 1", request.steps, launcher.variation(0), setup=setup)
     if gap := gap_in(through):
         return inconclusive(gap)
@@ -42,85 +42,91 @@ def check_resume(launcher: Launcher, request: Request) -> Report:
         return inconclusive(_SIDE_BY_SIDE)
     trials = Trials(launcher, request, through)
     try:
-        return _report(trials, *_try_checkpoints(trials))
+        return _report(trials, _try_checkpoints(trials))
     except Unrepeatable as error:
         return _not_even_a_rerun(launcher, [through, error.run], request.runs)
 
 
-def _try_checkpoints(trials: Trials) -> tuple[list[Trial], Finding | None]:
-    """The trials, and why there are not more."""
+@dataclass
+class _Tried:
+    trials: list[Trial] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    untried: Finding | None = None  # why there are not more
+
+    def add(self, outcome: Trial | Refusal) -> bool:
+        """Whether the job took the checkpoint for one, for better or worse."""
+        if isinstance(outcome, Trial):
+            self.trials.append(outcome)
+        else:
+            self.refusals.append(outcome)
+        return isinstance(outcome, Trial) or not outcome.from_scratch
+
+    @property
+    def gaps(self) -> list[Finding]:
+        """Starting anew is in order only while there is not yet a checkpoint that the job resumes from."""
+        first = min((trial.checkpoint.step for trial in self.trials), default=0)
+        gaps = [r.gap for r in self.refusals if not (r.from_scratch and r.wanted.step < first)]
+        return [*gaps, *filter(None, [self.untried])]
+
+
+def _try_checkpoints(trials: Trials) -> _Tried:
     last_step = min(record.last_step for record in trials.through.trainers)
     kinds = in_order_of_trial(trials.checkpoints, last_step, read_approaches(trials.through.lead))
     if not kinds:
         what = "only after its last step" if trials.checkpoints else "nothing"
         summary = f"In the {last_step} steps that it ran, the job saved {what}, so there is nothing to resume from."
-        return [], Finding("unknown", summary, advice=SAVE_SOONER)
-    made: list[Trial] = []
+        return _Tried(untried=Finding("unknown", summary, advice=SAVE_SOONER))
+    tried = _Tried()
     try:
         for kind in kinds[:_MAX_KINDS]:
             for checkpoint in kind[:_TRIES_OF_A_KIND]:
-                made.append(trials.attempt(checkpoint))
-                if not made[-1].from_scratch:
+                if tried.add(trials.attempt(checkpoint)):
                     break
-            if not any(trial.comparison for trial in made) and len(made) >= _TRIES_OF_A_KIND:
-                return made, None
-        late = a_late_one(kinds, [trial.wanted for trial in made], last_step)
-        if late is not None and all(
-            trial.comparison.agrees if trial.comparison else trial.from_scratch for trial in made
-        ):
-            made.append(trials.attempt(late))
+            if not tried.trials and len(tried.refusals) >= _TRIES_OF_A_KIND:
+                return tried
+        wanted = [*(trial.wanted for trial in tried.trials), *(refusal.wanted for refusal in tried.refusals)]
+        late = a_late_one(kinds, wanted, last_step)
+        if late and all(t.comparison.agrees for t in tried.trials) and all(r.from_scratch for r in tried.refusals):
+            tried.add(trials.attempt(late))
     except StoppedError as error:
         cause = "cancelled" if trials.launcher.is_interrupted() else "time-limit"
-        return made, Finding(cause, f"Not every kind of checkpoint was tried, because {error}.")
-    return made, None
+        tried.untried = Finding(cause, f"Not every kind of checkpoint was tried, because {error}.")
+    return tried
 
 
-def _report(trials: Trials, made: Sequence[Trial], cut_short: Finding | None) -> Report:
-    compared = {
-        t.resumption.checkpoint.step: (t, t.resumption.checkpoint, t.comparison)
-        for t in made
-        if t.resumption and t.comparison
-    }
-    sound = [checkpoint for _, checkpoint, comparison in compared.values() if comparison.agrees]
-    # Starting anew is in order only while there is not yet a checkpoint that the job resumes from.
-    gaps = [t.gap for t in made if t.gap and not (t.from_scratch and t.wanted.step < min(compared, default=0))]
-    runs = [trials.through, *(trial.resumed for trial, _, _ in compared.values() if trial.resumed)]
+def _report(trials: Trials, tried: _Tried) -> Report:
+    by_step = {trial.checkpoint.step: trial for trial in sorted(tried.trials, key=lambda t: not t.comparison.agrees)}
+    compared = [by_step[step] for step in dict.fromkeys(trial.checkpoint.step for trial in tried.trials)]
+    sound = [trial.checkpoint for trial in compared if trial.comparison.agrees]
     report = Report(
         guarantee="",
         verdict=Verdict.SAME,
         summary=f"Resumed {_listed(sound)}, the job gave the same bits." if sound else "",
-        steps=max((comparison.last_step - step for step, (_, _, comparison) in compared.items()), default=0),
-        coverage=coverage_of(runs) if compared else None,
-        notes=tuple(trial.gap.summary for trial in made if trial.gap and compared),
+        steps=max((trial.comparison.last_step - trial.checkpoint.step for trial in compared), default=0),
+        coverage=coverage_of([trials.through, *(trial.resumed for trial in compared)]) if compared else None,
     )
-    if faulty := [entry for entry in compared.values() if not entry[2].agrees]:
-        summaries = [
-            f"Resumed {checkpoint.description}, the job {_how(comparison)}." for _, checkpoint, comparison in faulty
-        ]
+    notes = [gap.summary for gap in (*(refusal.gap for refusal in tried.refusals), tried.untried) if gap]
+    if faulty := [trial for trial in compared if not trial.comparison.agrees]:
+        summaries = [f"Resumed {trial.checkpoint.description}, the job {_how(trial.comparison)}." for trial in faulty]
         summary = " ".join([*summaries, report.summary]).strip()
         trials.launcher.progress.say(f"different: {summary} Finding what was lost; Ctrl-C gives the report so far.")
-        findings, notes = _explain(trials, [trial for trial, _, _ in faulty])
-        notes = [*report.notes, *([cut_short.summary] if cut_short else []), *notes]
-        return dataclasses.replace(
-            report, verdict=Verdict.DIFFERENT, summary=summary, findings=findings, notes=tuple(notes)
-        )
-    if gap := next(iter(gaps), cut_short):
+        findings, more = _explain(trials, faulty)
+        return replace(report, verdict=Verdict.DIFFERENT, summary=summary, findings=findings, notes=(*notes, *more))
+    if tried.gaps:
         summary = f"{report.summary} But not all could be compared." if sound else "No resumed run could be compared."
-        return dataclasses.replace(report, verdict=Verdict.INCONCLUSIVE, summary=summary, findings=(gap,), notes=())
-    notes = [note for trial in made for note in _older_checkpoint(trial)]
-    notes += next(filter(None, (_doubts(trial) for trial, _, _ in compared.values())), [])
-    return dataclasses.replace(report, caveat=_caveat(sound), notes=(*report.notes, *notes))
+        return replace(report, verdict=Verdict.INCONCLUSIVE, summary=summary, findings=tuple(tried.gaps[:1]))
+    notes += [
+        f"The job had saved after step {t.wanted.step}, but went on from the checkpoint of step {t.checkpoint.step}."
+        for t in tried.trials
+        if t.checkpoint.step < t.wanted.step
+    ]
+    notes += next(filter(None, map(_doubts, compared)), [])
+    return replace(report, caveat=_caveat(sound), notes=tuple(notes))
 
 
 def _doubts(trial: Trial) -> list[str]:
     ways = trial.approaches()
     return doubts(*ways[min(ways)], trial.stopped.plan.working_directory) if ways else []
-
-
-def _older_checkpoint(trial: Trial) -> list[str]:
-    if trial.resumption is None or (step := trial.resumption.checkpoint.step) >= trial.wanted.step:
-        return []
-    return [f"The job had saved after step {trial.wanted.step}, but resumed from the older checkpoint of step {step}."]
 
 
 def _how(comparison: Comparison) -> str:

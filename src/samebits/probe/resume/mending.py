@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,29 +16,19 @@ from ... import torch_private
 from ...model.resume import KEPT_STATE, Mending, Mismatch, Note, Part, Passage, Rendezvous
 from ...torch_private.loading import settle_buckets
 from ..recorder import rank_and_world_size
-from ..state import tensors_in
 from . import words
 from .approach import Follower
 from .batches import Batches
 from .holders import GlobalGenerator, Piece, global_generators, pieces_of
 from .loaders import Loaders
 from .log import Log
-from .origins import Origins, line_of_name
-from .values import Shelf, fingerprint_of, local_part
+from .mismatches import Differing, Kept, mismatch_of
+from .origins import Origins
+from .values import Shelf, fingerprint_of
 from .walk import Found, Path, owned_by, resolve, roots_at, walk
 
 _LINE, _EPOCH, _MODEL = "line", "epoch", "model"  # the moments of a rendezvous
 _SUMS_IN_ONE_ORDER_UP_TO = 2  # ranks
-
-
-class Kept(NamedTuple):
-    """An object of the uninterrupted run."""
-
-    path: Path
-    name: str  # the same at every moment
-    words: str
-    fingerprints: dict[tuple[Part, str], int]
-    fixed: set[tuple[Part, str]]  # the pieces that are as they were at the first backward pass
 
 
 class Mender:
@@ -147,12 +137,10 @@ class Mender:
         shelf.keep(moment, kept)
 
     def _name(self, entry: Found) -> tuple[str, str]:
-        named = "/".join(map(str, entry.path)), words.for_holder(entry), entry.holder
-        return (
-            named[:2]
-            if isinstance(entry.holder, GlobalGenerator)
-            else self._names.setdefault(id(entry.holder), named)[:2]
-        )
+        named = "/".join(map(str, entry.path)), words.for_holder(entry)
+        if isinstance(entry.holder, GlobalGenerator):  # made anew for each moment
+            return named
+        return self._names.setdefault(id(entry.holder), (*named, entry.holder))[:2]  # held, so that its id stays
 
     def _twins(self, moment: str, roots: Mapping[str, Any]) -> Iterator[tuple[Kept, Any, Piece, int]]:
         """Each piece here that the uninterrupted run had too, with its fingerprint there."""
@@ -167,7 +155,7 @@ class Mender:
         shelf = self._shelf
         # By the call of the model, the line has read its variables, and may have moved other state on.
         only_generators = moment == _MODEL and self._rendezvous.line is not None
-        differing: dict[str, list[tuple[Kept, Any, Piece, Any]]] = defaultdict(list)
+        differing: dict[str, list[Differing]] = defaultdict(list)
         names: dict[int, str] = {}
         for kept, holder, piece, theirs in self._twins(moment, roots):
             remedy = f"{kept.name}:{piece.part.value}:{piece.apart}"
@@ -175,37 +163,14 @@ class Mender:
                 names.setdefault(id(piece.value), piece.key)
             is_equal = fingerprint_of(piece.value) == theirs
             if not is_equal and shelf.has(theirs) and (piece.part is Part.GENERATOR or not only_generators):
-                differing[remedy].append((kept, holder, piece, shelf.take(theirs)))
+                differing[remedy].append(Differing(kept, holder, piece, shelf.take(theirs)))
             if is_last and (is_equal or self._wants(remedy, piece.part)):
                 self._held.add((kept.path, piece.part, piece.key))
-        self._report([self._describe(remedy, roots, entries, names) for remedy, entries in differing.items()])
+        self._report([mismatch_of(remedy, each, roots, self._origins, names) for remedy, each in differing.items()])
         for remedy, entries in differing.items():
             for _, _, piece, value in entries:
                 if self._wants(remedy, piece.part):
                     _put(piece, value)
-
-    def _describe(
-        self, remedy: str, roots: Mapping[str, Any], entries: list[tuple[Kept, Any, Piece, Any]], names: dict[int, str]
-    ) -> Mismatch:
-        kept, holder, piece, value = entries[0]
-        keys = tuple(key for _, _, each, theirs in entries for key in words.keys_of(each, theirs, names))
-        created = (
-            ()
-            if piece.part in (Part.WEIGHTS, Part.GRADIENTS)
-            else line_of_name(piece.owner or holder, piece.key.rpartition(".")[2])
-        )
-        created += self._origins.of_object(holder, resolve(roots, kept.path[:-1] or ("",)), kept.path[-1])
-        created = created or line_of_name(roots.get(kept.path[0]), next(iter(kept.path[1:]), None))
-        restored = self._origins.restored.get(holder.name, ()) if isinstance(holder, GlobalGenerator) else ()
-        detail, is_fixed = (
-            words.for_change(piece, value),
-            (piece.part, piece.key) in kept.fixed and isinstance(value, int | float | None),
-        )
-        is_tensor = any(True for _ in tensors_in(value))
-        is_blank = is_tensor and not any(
-            local_part(t).count_nonzero() for _, t in tensors_in(piece.value) if piece.apart
-        )
-        return Mismatch(remedy, piece.part, kept.words, keys, detail, created, restored, is_fixed, is_tensor, is_blank)
 
     def _report(self, mismatches: list[Mismatch]) -> None:
         new = tuple(mismatch for mismatch in mismatches if mismatch.remedy not in self._reported)
