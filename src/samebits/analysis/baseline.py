@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from ..model.findings import Finding
 from ..model.platforms import Platform, Program
 from ..model.records import Record
+from ..model.wording import count, listed
 from .compare import edits_in_names, pair_trainers
 from .explain import describe_slot
 from .origin import How
 
-_LISTED = 4
 _LATE_STEP = 100
 _RANDOM = "random numbers"
 # Another of these seldom changes bits without the battery showing it.
@@ -64,9 +64,7 @@ def changes_between(first: Platform, second: Platform) -> Changes:
     return Changes(
         program=tuple(_program_changes(first.program, second.program)),
         settings=tuple(_changed(first.settings, second.settings).values()),
-        threads=f"{threads_in_words(first.threads)}, then {second.threads}"
-        if first.threads != second.threads
-        else None,
+        threads=f"{count(first.threads, 'thread')}, then {second.threads}" if first.threads != second.threads else None,
         platform=tuple(text for name, text in facts.items() if name not in _MINOR),
         minor=tuple(text for name, text in facts.items() if name in _MINOR),
         rounding=tuple(_changed(ours, theirs)),
@@ -196,19 +194,3 @@ def notes_on_names(first: Sequence[Record], second: Sequence[Record]) -> list[st
     if extra:
         notes.append(f"Only one side has {listed(list(map(describe_slot, extra)))}, which could not be compared.")
     return notes
-
-
-def where_in_words(step: int, offset: int = 0) -> str:
-    """`offset` counts the steps before a resume."""
-    if step:
-        return f"at step {step + offset}"
-    return f"from the weights of step {offset} on" if offset else "from the initial weights on"
-
-
-def threads_in_words(count: int) -> str:
-    return f"{count} thread{'s' * (count != 1)}"
-
-
-def listed(names: Sequence[str], most: int = _LISTED) -> str:
-    *first, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
-    return f"{', '.join(first)} and {last}" if first else last

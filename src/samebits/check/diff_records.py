@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..analysis import explain
-from ..analysis.baseline import despite, explain_change, listed, notes_on_names, where_in_words
+from ..analysis.baseline import despite, explain_change, notes_on_names
 from ..analysis.compare import Difference, may_be_swapped, steps_compared, tasks_overlap
 from ..analysis.figures import drift
 from ..model.errors import UsageError
 from ..model.findings import Coverage, Entry, Finding, Report, Verdict
 from ..model.records import DECISIVE, Kind, Slot
+from ..model.wording import listed, where_in_words
 from ..runs.recording import OpenRecording, open_both
 from ..runs.streams import Stream
 from .parting import StreamPair, earliest_differences, pair_streams

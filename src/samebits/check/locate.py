@@ -17,6 +17,7 @@ from ..model.plan import Variation, Window
 from ..model.records import BEFORE_UPDATE, Kind, Record, Slot
 from ..model.runs import Ending, Run
 from ..model.traces import Op
+from ..model.wording import as_clause
 from ..runs.launch import Launcher
 from ..runs.reading import read_samples, read_trace
 from ..runs.store import is_disk_full
@@ -106,7 +107,7 @@ def _trace(
             found = differences(runs[0].trainers, run.trainers) if runs else []
             if not found and (gap := gap_in(run)):
                 if runs or not window.sources or run.ending is not Ending.EXITED:
-                    raise NotLocated(gap.summary[0].lower() + gap.summary[1:].rstrip("."))
+                    raise NotLocated(as_clause(gap.summary))
                 window = dataclasses.replace(window, sources=False)  # the job may not bear our watching them
             else:
                 runs.append(run)

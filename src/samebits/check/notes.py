@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ..analysis.explain import relative_to
 from ..journal.undo import Outcome
+from ..model.wording import first_few
 
 _LISTED = 3
 
@@ -48,4 +49,4 @@ def file_notes(outcomes: Sequence[Outcome], guarded: bool, base: str) -> list[st
 
 def _some(paths: Iterable[str], base: str) -> str:
     names = [relative_to(path, base) for path in dict.fromkeys(paths)]
-    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+    return first_few(names, _LISTED)

@@ -23,6 +23,7 @@ from ..model.plan import Window
 from ..model.records import Frame
 from ..model.runs import Ending, Run
 from ..model.sharing import SETTINGS, Moment, Use
+from ..model.wording import as_clause
 from ..runs.launch import Launcher, Setup
 from ..runs.reading import read_events, read_frames, read_trace
 from ..runs.store import is_disk_full
@@ -164,7 +165,7 @@ def _cause_from_trace(launcher: Launcher, suspect: Suspect) -> Cause:
         window = Window(first, max(steps), watched, sources=True)
         run = launcher.launch("traced run", max(steps), launcher.variation(0), window, setup=_SETUP)
         if gap := gap_in(run):
-            return untraced_cause(suspect, gap.summary[0].lower() + gap.summary[1:].rstrip("."))
+            return untraced_cause(suspect, as_clause(gap.summary))
         timeline = _timeline(run)
         if (again := repeated(suspect, timeline)) is None:
             return passing_corruption(suspect) or untraced_cause(suspect, "it did not repeat in a traced launch")

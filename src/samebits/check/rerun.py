@@ -12,6 +12,7 @@ from ..analysis.gaps import gap_in, unordered_jobs
 from ..model.errors import StoppedError
 from ..model.findings import Drift, Finding, Report, Verdict
 from ..model.runs import Run
+from ..model.wording import where_in_words
 from ..runs.launch import Launcher
 from ..runs.reading import read_late_weights
 from .cause import explain_difference
@@ -30,12 +31,13 @@ def check_rerun(launcher: Launcher, steps: int, run_count: int, runs: list[Run] 
         try:
             launcher.require_budget()
         except StoppedError as error:
-            cause = "cancelled" if launcher.is_interrupted() else "time-limit"
-            return inconclusive(Finding(cause, f"Run {number + 1} was not made, because {error}."), runs)
+            return inconclusive(
+                Finding(launcher.cause_of_stop, f"Run {number + 1} was not made, because {error}."), runs
+            )
         run = launcher.launch(f"run {number + 1}", steps, launcher.variation(number))
         runs.append(run)
         if number and (found := differences(runs[0].trainers, run.trainers)):
-            where = f"at step {found[0].step}" if found[0].step else "from the initial weights on"
+            where = where_in_words(found[0].step)
             return explained_difference(launcher, f"Runs 1 and {number + 1} differ {where}.", runs, run_count)
         if gap := gap_in(run) or _unequal_trainers(runs[0], run):
             return inconclusive(gap, runs)

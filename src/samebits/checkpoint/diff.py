@@ -11,7 +11,8 @@ from typing import Any
 
 from ..model.errors import UsageError
 from ..model.findings import Entry, Finding, Report, Verdict
-from ..report.facts import SHOWN_ENTRIES, count
+from ..model.wording import count, first_few
+from ..report.facts import SHOWN_ENTRIES
 from .bookkeeping import bookkeeping_key, is_annotation, is_bookkeeping, without_folders_in_keys
 from .compare import Undecided, are_equal_values, compare
 from .names import enclosing_keys, tied_names
@@ -173,5 +174,4 @@ def _notes(tally: _Tally, sides: Sequence[Checkpoint], keys: Sequence[str], verd
 
 
 def _some(texts: Sequence[str]) -> str:
-    more = len(texts) - _NAMED_IN_A_NOTE
-    return ", ".join(texts[:_NAMED_IN_A_NOTE]) + f" and {more} more" * (more > 0)
+    return first_few(texts, _NAMED_IN_A_NOTE)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..check.session import open_store
-from ..report.facts import count
+from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
 from .output import store_option
 from .settings import load_settings

@@ -122,7 +122,7 @@ class Recorder:
 
 
 def _readable(value: Any) -> torch.Tensor | None:
-    tensor = torch_private.local_tensor(value) if torch_private.is_dtensor(value) else value
+    tensor = torch_private.local_part(value)
     readable = isinstance(tensor, torch.Tensor) and is_plain(tensor) and has_data(tensor) and not tensor.is_complex()
     return tensor.detach() if readable else None
 

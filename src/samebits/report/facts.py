@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from ..model.findings import Finding, Kernel, Report
+from ..model.wording import count
 
 SHOWN_ENTRIES = 10
 _NAME_LENGTH = 100
 _STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def finding_facts(finding: Finding) -> list[tuple[str, str]]:

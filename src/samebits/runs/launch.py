@@ -94,6 +94,11 @@ class Launcher:
         if self.launches + launches > self.limits.launches:
             raise StoppedError(f"the limit of {self.limits.launches:g} launches (--max-launches) was reached")
 
+    @property
+    def cause_of_stop(self) -> str:
+        """For the finding that follows when `require_budget` has refused."""
+        return "cancelled" if self.is_interrupted() else "time-limit"
+
     def next_name(self, kind: str) -> str:
         self._names[kind] += 1
         return f"{kind} {self._names[kind]}"

@@ -53,6 +53,11 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local_part(value: Any) -> Any:
+    """This rank's part of a DTensor; anything else as it is."""
+    return local_tensor(value) if is_dtensor(value) else value
+
+
 def local_tensor(dtensor: Any) -> Tensor:
     local: Tensor = dtensor._local_tensor
     return local
@@ -110,13 +115,13 @@ def sequence_number(node: Any) -> int:
 _HOOK_KEY = -0x5A3EB175  # a fixed key, because compiled code guards on the keys of the hook table
 
 
-def set_module_call_hook(hook: Callable[..., None] | None) -> None:
-    """Set or clear our global forward pre-hook."""
+def set_module_call_hook(hook: Callable[..., None] | None, slot: int = 0) -> None:
+    """Set or clear one of our global forward pre-hooks. Slots are independent of each other."""
     hooks = torch.nn.modules.module._global_forward_pre_hooks
     if hook is None:
-        hooks.pop(_HOOK_KEY, None)
+        hooks.pop(_HOOK_KEY - slot, None)
     else:
-        hooks[_HOOK_KEY] = hook
+        hooks[_HOOK_KEY - slot] = hook
 
 
 def silence_global_hook_warning() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,17 +10,6 @@ import torch.distributed as dist
 
 DDP_FORWARD = "_pre_forward"  # the composable replicate() calls this too, and never forward()
 FSDP_MODULE = "torch.distributed.fsdp.fully_sharded_data_parallel"
-
-_HOOK_KEY = -0x5A3EB176  # fixed, because compiled code guards on the keys of the hook table
-
-
-def set_second_module_call_hook(hook: Callable[..., None] | None) -> None:
-    """As `set_module_call_hook`, and independent of it."""
-    hooks = torch.nn.modules.module._global_forward_pre_hooks
-    if hook is None:
-        hooks.pop(_HOOK_KEY, None)
-    else:
-        hooks[_HOOK_KEY] = hook
 
 
 def ranks_of(group: Any) -> tuple[int, ...]:

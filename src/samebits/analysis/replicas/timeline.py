@@ -41,7 +41,6 @@ class Replica:
     moments: Sequence[Moment]
     held: dict[str, Held]
     turns: list[list[Moment]] = field(default_factory=list)
-    unfinished: list[Moment] = field(default_factory=list)  # after its last step
     points: dict[Point, Moment] = field(default_factory=dict)
     parts: dict[str, dict[str, dict[Point, int]]] = field(default_factory=dict)  # by name, then by part
 
@@ -106,8 +105,8 @@ def _divide(replica: Replica, common: Collection[int]) -> None:
         updated = [number for parameters in own[-1].groups for number in parameters.numbers]
         passes = [moment for moment in own if moment.at in (At.START, At.PASS)]
         if own[-1].at is not At.DONE:
-            replica.unfinished = own
-        elif updated and not any(number in common for number in updated):
+            continue  # what came after its last step
+        if updated and not any(number in common for number in updated):
             carried = passes
         else:
             replica.turns.append(own if passes else [*carried, *own])

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...model.findings import Entry, Finding, Location
 from ...model.sharing import GRADIENT, VALUE, At, Lines, Use
+from ...model.wording import count, first_few
 from ..explain import distinct_locations, relative_to
 from .holders import Basis, LeftOut, Reason, Share
 from .parting import Comparison, Parting
@@ -112,7 +113,7 @@ def _compared(comparison: Comparison) -> Iterator[str]:
     for basis, shares in groups.items():
         names = {use: {share.name for share in shares if share.held.use is use} for use in Use}
         parts = [part for share in shares for part in comparison.compared[share] if part != VALUE]
-        counted = [_count(len(found), _NOUNS[use]) for use, found in names.items() if found]
+        counted = [count(len(found), _NOUNS[use]) for use, found in names.items() if found]
         counted += ["gradients"] * (GRADIENT in parts) + ["optimizer state"] * any(part != GRADIENT for part in parts)
         sets = sorted({share.ranks for share in shares})
         among = ", and ".join(map(listed, sets[:4])) + (f", and {len(sets) - 4} more sets" if len(sets) > 4 else "")
@@ -128,8 +129,4 @@ def names_of(left_out: Sequence[LeftOut], reason: Reason) -> list[str]:
 
 
 def some_names(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMES]) + (f" and {len(names) - _NAMES} more" if len(names) > _NAMES else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return first_few(names, _NAMES)

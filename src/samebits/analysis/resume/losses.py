@@ -10,6 +10,7 @@ from ...model.findings import Finding, Fix, Location, LostState
 from ...model.records import Kind
 from ...model.resume import Mismatch, Part
 from ...model.sources import Place
+from ...model.wording import first_few
 from ..explain import describe_slot, distinct_locations, relative_to
 from .advice import advice_for
 from .checkpoints import Checkpoint
@@ -91,8 +92,11 @@ def _finding(group: list[Loss], cause: str, resumption: Resumption, fix: Fix) ->
     detail = _detail(mismatch, resumption, len(group) == 1)
     summary = f"{_subject([loss.mismatch for loss in group])} not restored" + (f": {detail}." if detail else ".")
     without = min((loss.without for loss in group), key=lambda comparison: comparison.step)
-    listed = ", ".join(keys[:_LISTED_KEYS]) + (f" and {len(keys) - _LISTED_KEYS} more" * (len(keys) > _LISTED_KEYS))
-    facts = {"saved": checkpoint.description, "keys": listed, "shows in": first_to_differ(without)}
+    facts = {
+        "saved": checkpoint.description,
+        "keys": first_few(keys, _LISTED_KEYS),
+        "shows in": first_to_differ(without),
+    }
     advice = advice_for(mismatch, cause, checkpoint)
     return Finding(
         cause,

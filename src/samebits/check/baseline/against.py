@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...analysis import explain
-from ...analysis.baseline import despite, explain_change, notes_on_names, where_in_words
+from ...analysis.baseline import despite, explain_change, notes_on_names
 from ...analysis.compare import Difference, differences, steps_compared
 from ...analysis.figures import drift
 from ...analysis.gaps import unordered_jobs
@@ -16,6 +16,7 @@ from ...model.errors import UsageError
 from ...model.findings import Finding, Report, Verdict
 from ...model.records import Kind
 from ...model.runs import Run
+from ...model.wording import where_in_words
 from ...runs.launch import Launcher
 from ...runs.recording import write_recording
 from ..reports import coverage_of

@@ -74,8 +74,9 @@ def start(launcher: Launcher, arm: Arm, steps: int, variation: int) -> Run:
     try:
         launcher.require_budget()
     except StoppedError as error:
-        cause = "cancelled" if launcher.is_interrupted() else "time-limit"
-        raise Incomplete(Finding(cause, f"No run of {arm.name or 'the job'} was made, because {error}.")) from None
+        raise Incomplete(
+            Finding(launcher.cause_of_stop, f"No run of {arm.name or 'the job'} was made, because {error}.")
+        ) from None
     with _running(launcher, arm):
         arm.runs.append(launcher.launch("run 1", steps, launcher.variation(variation)))
     if gap := gap_in(arm.run):

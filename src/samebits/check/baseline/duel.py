@@ -12,6 +12,7 @@ from ...analysis.gaps import gap_in, unordered_jobs
 from ...model.errors import FormatError, StoppedError
 from ...model.findings import Finding, Report, Verdict
 from ...model.runs import Run
+from ...model.wording import as_clause
 from ...runs.launch import Launcher
 from ...runs.reading import read_late_weights
 from ..locate import NotLocated, window_around
@@ -75,7 +76,7 @@ def _trace_both(launcher: Launcher, arms: Sequence[Arm], difference: Difference)
             return [], str(error)
         runs.append(trace(launcher, arm, window, variation))
         if gap := gap_in(runs[-1]):
-            return [], gap.summary[0].lower() + gap.summary[1:].rstrip(".")
+            return [], as_clause(gap.summary)
     return runs, ""
 
 

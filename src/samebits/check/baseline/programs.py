@@ -6,12 +6,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...analysis.baseline import despite, explain_edit, listed, notes_on_names, where_in_words
+from ...analysis.baseline import despite, explain_edit, notes_on_names
 from ...analysis.compare import Difference, differences
 from ...analysis.contrast import contrasted
 from ...analysis.parting import find_parting
 from ...model.findings import Finding, Report, Verdict
 from ...model.platforms import IMPORTS_VARIABLE
+from ...model.wording import listed, where_in_words
 from ...runs.environment import require_program
 from ...runs.imports import bypassed, folders_blamed, read_imports, strays
 from ...runs.launch import Launcher, Setup

@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ...analysis.baseline import changes_between, listed, threads_in_words, where_in_words
+from ...analysis.baseline import changes_between
 from ...analysis.origin import How
 from ...model.findings import Finding, Report, Verdict
 from ...model.runs import Run
+from ...model.wording import count, listed, where_in_words
 from ...runs.launch import Launcher, Setup
 from ..locate import explain_traced
 from ..reports import inconclusive, report_of
@@ -39,13 +40,13 @@ def _threads_of(run: Run) -> list[int]:
 def _other_thread_counts(plain: Run) -> Iterator[tuple[str, Mapping[str, str]]]:
     """Some kernels split their work only among more than two. MKL would cut a count down to the cores."""
     usual = _threads_of(plain)[-1]
-    for count in (2 if usual == 1 else 1, 4 if usual < 4 else usual - 1):
-        yield threads_in_words(count), {**dict.fromkeys(_THREAD_VARIABLES, str(count)), "MKL_DYNAMIC": "FALSE"}
+    for threads in (2 if usual == 1 else 1, 4 if usual < 4 else usual - 1):
+        yield count(threads, "thread"), {**dict.fromkeys(_THREAD_VARIABLES, str(threads)), "MKL_DYNAMIC": "FALSE"}
 
 
 def _effect_on_threads(plain: Run, varied: Run) -> str | None:
     before, after = _threads_of(plain), _threads_of(varied)
-    return f"{threads_in_words(after[-1])} in place of {before[-1]}" if before != after else None
+    return f"{count(after[-1], 'thread')} in place of {before[-1]}" if before != after else None
 
 
 def _advice_on_threads(plain: Run, _varied: Arm) -> str:

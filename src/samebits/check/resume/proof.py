@@ -17,6 +17,7 @@ from ...model.findings import Finding, Fix
 from ...model.records import Kind
 from ...model.resume import KEPT_STATE, Mending, Mismatch, Part
 from ...model.runs import Ending, Run
+from ...model.wording import as_clause
 from ...runs.checkpointing import read_mismatches
 from .search import fewest
 from .trials import Trial, Trials
@@ -171,4 +172,4 @@ class Proof:
 
 def _require_whole(run: Run) -> None:
     if gap := gap_in(run):
-        raise StoppedError(gap.summary[0].lower() + gap.summary[1:].rstrip("."))
+        raise StoppedError(as_clause(gap.summary))

@@ -15,6 +15,7 @@ from ...model.errors import StoppedError
 from ...model.findings import Finding, Report, Verdict
 from ...model.resume import ResumePlan
 from ...model.runs import Run
+from ...model.wording import listed, where_in_words
 from ...runs.checkpointing import read_approaches
 from ...runs.launch import Launcher, Setup
 from ..reports import coverage_of, inconclusive
@@ -89,8 +90,9 @@ def _try_checkpoints(trials: Trials) -> _Tried:
         if late and all(t.comparison.agrees for t in tried.trials) and all(r.from_scratch for r in tried.refusals):
             tried.add(trials.attempt(late))
     except StoppedError as error:
-        cause = "cancelled" if trials.launcher.is_interrupted() else "time-limit"
-        tried.untried = Finding(cause, f"Not every kind of checkpoint was tried, because {error}.")
+        tried.untried = Finding(
+            trials.launcher.cause_of_stop, f"Not every kind of checkpoint was tried, because {error}."
+        )
     return tried
 
 
@@ -151,7 +153,7 @@ def _explain(trials: Trials, faulty: Sequence[Trial]) -> tuple[tuple[Finding, ..
 
 def _listed(checkpoints: Sequence[Checkpoint]) -> str:
     texts = [checkpoint.description for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.step)]
-    return " and ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
+    return listed(texts, len(texts))
 
 
 def _caveat(sound: Sequence[Checkpoint]) -> str:
@@ -164,7 +166,6 @@ def _caveat(sound: Sequence[Checkpoint]) -> str:
 
 
 def _not_even_a_rerun(launcher: Launcher, runs: Sequence[Run], run_count: int) -> Report:
-    step = differences(runs[0].trainers, runs[1].trainers)[0].step
-    where = f"at step {step}" if step else "from the initial weights on"
+    where = where_in_words(differences(runs[0].trainers, runs[1].trainers)[0].step)
     summary = f"The job fails rerun: two runs from the start differ {where}. Fix that first, then check the resume."
     return explained_difference(launcher, summary, runs, run_count)

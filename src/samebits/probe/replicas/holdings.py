@@ -117,7 +117,7 @@ class Holdings:
     def _held(
         self, tensor: torch.Tensor, entry: _Entry, name: str, use: Use, owner: int | None, wrapping: Wrapping | None
     ) -> Held:
-        shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(_local(tensor).shape)
+        shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(torch_private.local_part(tensor).shape)
         dtype, lines = str(tensor.dtype).removeprefix("torch."), self._made_at.get(tensor) or ()
         return Held(entry.number, name, use, dtype, shape, entry.is_uniform, owner, wrapping, lines)
 
@@ -154,12 +154,8 @@ def _variable_of(tensor: torch.Tensor) -> str | None:
     return next((name for frame in reversed(frames) for name, value in frame.f_locals.items() if value is tensor), None)
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor
-
-
 def _is_uniform(tensor: torch.Tensor) -> bool:
-    tensor = _local(tensor)
+    tensor = torch_private.local_part(tensor)
     if not (is_plain(tensor) and has_data(tensor) and tensor.numel()):
         return True
     return torch.equal(tensor, tensor[(0,) * tensor.dim()].expand_as(tensor))

@@ -31,11 +31,9 @@ class LineWatch:
             self._running = users_lines()
             self._compare(None)
             sys.settrace(self._on_call)
-            frame: FrameType | None = sys._getframe()
-            while frame is not None:
+            for frame in stack(sys._getframe()):
                 if kinds[frame.f_code.co_filename] == USER:
                     frame.f_trace = self._on_event
-                frame = frame.f_back
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         return self._on_event if kinds[frame.f_code.co_filename] == USER else None

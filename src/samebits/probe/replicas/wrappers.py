@@ -19,6 +19,8 @@ from ...torch_private import parallel
 from ..writer import Writer
 from .noting import Notes, after_method, guarded
 
+_HOOK_SLOT = 1  # the step detector has the first
+
 
 @dataclass
 class _Ddp:
@@ -66,7 +68,7 @@ class Wrappers:
 
     def await_forward(self) -> None:
         if self._ddps:
-            parallel.set_second_module_call_hook(self._module_call_hook)
+            torch_private.set_module_call_hook(self._module_call_hook, _HOOK_SLOT)
 
     def _module_call_hook(self, module: torch.nn.Module, _args: object) -> None:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
@@ -79,7 +81,7 @@ class Wrappers:
             self._forwards.append(Forward(number, Route.BYPASSED, users_lines()))
             seen.add(number)
         if all(noted.number in seen for _, noted in self._ddps.items()):
-            parallel.set_second_module_call_hook(None)
+            torch_private.set_module_call_hook(None, _HOOK_SLOT)
 
     def take_forwards(self) -> tuple[Forward, ...]:
         forwards, self._forwards = self._forwards, []

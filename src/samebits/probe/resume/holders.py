@@ -21,8 +21,9 @@ from torch.optim import Optimizer
 from ... import torch_private
 from ...intercept.callers import USER, kinds
 from ...model.resume import Part
+from ...torch_private import local_part
 from ...torch_private.loading import like_distributed
-from .values import is_plain_value, is_weight, local_part
+from .values import is_plain_value, is_weight
 
 # Libraries' objects are left alone, but for those that are known to keep the state of training in attributes.
 _SCHEDULER = re.compile("Scheduler|ReduceLROnPlateau")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from ...model.resume import Mismatch, Part
 from ...model.sources import Place
+from ...torch_private import local_part
 from ..state import tensors_in
 from . import words
 from .holders import GlobalGenerator, Piece
 from .origins import Origins, line_of_name
-from .values import local_part
 from .walk import Path, resolve
 
 

@@ -52,13 +52,9 @@ def is_weight(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor) and value.requires_grad and value.is_leaf
 
 
-def local_part(value: Any) -> Any:
-    return torch_private.local_tensor(value) if torch_private.is_dtensor(value) else value
-
-
 def address_of(tensor: torch.Tensor) -> int:
     """Of its memory, or else of itself."""
-    local = local_part(tensor)
+    local = torch_private.local_part(tensor)
     return local.untyped_storage().data_ptr() if is_plain(local) and has_data(local) and local.numel() else id(tensor)
 
 
@@ -83,7 +79,7 @@ def _mapped(value: Any, convert: Any, for_deque: Any) -> Any:
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
     """Else a view would bring its whole base along."""
-    copy: torch.Tensor = local_part(tensor).detach().clone()
+    copy: torch.Tensor = torch_private.local_part(tensor).detach().clone()
     return copy
 
 

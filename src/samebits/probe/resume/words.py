@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ...model.resume import Part
+from ...torch_private import local_part
 from .holders import GlobalGenerator, Piece
-from .values import fingerprint_of, local_part
+from .values import fingerprint_of
 from .walk import Found
 
 BUCKETS = "DistributedDataParallel"

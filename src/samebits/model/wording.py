@@ -1,0 +1,32 @@
+"""Small phrases that findings, notes and reports have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """As in "a, b and c". Of `most` places, the last says how many more there are."""
+    *first, last = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """As in "a, b, c", or "a, b and 5 more"."""
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def as_clause(sentence: str) -> str:
+    """To follow a "because"."""
+    return sentence[0].lower() + sentence[1:].rstrip(".")
+
+
+def where_in_words(step: int, offset: int = 0) -> str:
+    """`offset` counts the steps before a resume."""
+    if step:
+        return f"at step {step + offset}"
+    return f"from the weights of step {offset} on" if offset else "from the initial weights on"
