@@ -21,10 +21,10 @@ from samebits.runs.reading import read_record
 
 
 def _run(plan, environment, variables):
-    from samebits.probe import hooks, steps, writer
+    from samebits.probe import hooks, writer
 
     leave = os._exit
-    steps.park = lambda _plan: leave(0)
+    writer.park = lambda _plan: leave(0)
     multiprocessing.current_process()._identity = ()
     os.chdir(plan.working_directory)
     os.environ.update(environment)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..model.records import DECISIVE, UNNAMED, Kind, Record, Slot, Step
 
 Pair = tuple[Record, Record]
+_Item = TypeVar("_Item")
 
 _AUXILIARY = (Kind.BUFFER, Kind.OPTIMIZER)  # these matter only through what they do to the loss and the weights
 
@@ -28,22 +30,33 @@ class Difference:
     def step(self) -> int:
         return self.steps[0].number
 
+    def differs_in(self, kind: Kind) -> bool:
+        """Whether evidence of this kind differs too."""
+        return any(slot.kind is kind for slot in self.evidence)
+
 
 def pair_trainers(first: Sequence[Record], second: Sequence[Record]) -> list[Pair]:
-    """Match trainers by rank. Among those of one rank, equal ones match first, whichever was started first."""
-    pairs = []
+    """Match trainers by rank."""
     others = _by_rank(second)
+    pairs: list[Pair] = []
     for rank, ours in sorted(_by_rank(first).items()):
-        theirs, unmatched = others[rank], []
-        for record in ours:
-            twins = (other for other in theirs if len(ours) > 1 and _are_twins(record, other))
-            if twin := next(twins, None):
-                theirs.remove(twin)
-                pairs.append((record, twin))
-            else:
-                unmatched.append(record)
-        pairs += zip(unmatched, theirs, strict=False)
+        theirs = others[rank]
+        pairs += pair_within_rank(ours, theirs, _are_twins) if len(ours) > 1 else zip(ours, theirs, strict=False)
     return pairs
+
+
+def pair_within_rank(
+    ours: Sequence[_Item], theirs: Sequence[_Item], are_twins: Callable[[_Item, _Item], bool]
+) -> list[tuple[_Item, _Item]]:
+    """Equal ones match first, whichever was started first. The rest match in order."""
+    pairs, unmatched, left = [], [], list(theirs)
+    for item in ours:
+        if twin := next((other for other in left if are_twins(item, other)), None):
+            left.remove(twin)
+            pairs.append((item, twin))
+        else:
+            unmatched.append(item)
+    return [*pairs, *zip(unmatched, left, strict=False)]
 
 
 def _are_twins(first: Record, second: Record) -> bool:
@@ -63,15 +76,18 @@ def differences(first: Sequence[Record], second: Sequence[Record], *, edited: bo
 
     If the program may have been `edited` between the runs, its tensors may have other names.
     """
-    workers = sorted({r.trainer.worker for r in first if r.trainer and r.trainer.rank is None})
+    rank_of = rank_numbering(first)
     found = []
     for pair in pair_trainers(first, second):
-        trainer = pair[0].trainer
-        # Spawned workers without a process group are numbered in the order of their start.
-        rank = workers.index(trainer.worker) if trainer and trainer.rank is None else pair[0].rank
-        if difference := first_difference(pair, rank, edited=edited):
+        if difference := first_difference(pair, rank_of(pair[0]), edited=edited):
             found.append(difference)
     return sorted(found, key=lambda difference: (difference.step, difference.rank))
+
+
+def rank_numbering(records: Sequence[Record]) -> Callable[[Record], int]:
+    """Spawned workers without a process group are numbered in the order of their start."""
+    workers = sorted({r.trainer.worker for r in records if r.trainer and r.trainer.rank is None})
+    return lambda r: workers.index(r.trainer.worker) if r.trainer and r.trainer.rank is None else r.rank
 
 
 def first_difference(pair: Pair, rank: int = 0, *, edited: bool = False) -> Difference | None:
@@ -144,7 +160,7 @@ def may_be_swapped(pair: Pair) -> bool:
 
 
 def _decisive(step: Step) -> tuple[int, ...]:
-    return tuple(value for slot, value in step.by_slot().items() if slot.kind in DECISIVE)
+    return tuple(step.fingerprints_of(*DECISIVE))
 
 
 def _only_renamed(slots: Sequence[Slot], ours: dict[Slot, int], theirs: dict[Slot, int]) -> bool:

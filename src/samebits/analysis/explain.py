@@ -116,7 +116,7 @@ def from_records(found: Sequence[Difference], trainers: int, size: Size) -> Find
     local = [d.rank for d in found if d.step == first.step and any(slot.kind is Kind.LOSS for slot in d.slots)]
     ranks = (first.rank,) if trainers == 1 else tuple(local) if 0 < len(local) < trainers else None
     summary = f"The first to differ is {describe_slot(first.slots[0])}."
-    if any(slot.kind is Kind.BATCH for slot in first.evidence):
+    if first.differs_in(Kind.BATCH):
         summary += " The model's input differs too."
     return Finding("unknown", summary, first.step, ranks, size=size)
 

@@ -157,7 +157,7 @@ def _finding(found: Sequence[Difference], trainers: int) -> Finding:
             where[slot].append(difference.rank)
     entries = tuple(_entry(slot, sorted(at), trainers) for slot, at in where.items())
     finding = replace(finding, ranks=finding.ranks or (ranks if len(found) < trainers else None), entries=entries)
-    input_differs = any(slot.kind is Kind.BATCH for slot in first.evidence)
+    input_differs = first.differs_in(Kind.BATCH)
     finding = explain_change(first.pair[0].platform, first.pair[1].platform, finding, input_differs=input_differs)
     resumed = "A job that resumed from a checkpoint counts its steps from 1 again. " * (first.step == 0)
     return replace(finding, advice=f"{resumed}{finding.advice or ''}".strip() or None)
@@ -187,7 +187,7 @@ def _coverage(pairs: Sequence[StreamPair]) -> Coverage:
 
 def _caveat(sides: Sides, steps: int) -> str:
     streams = [stream for side in sides for stream in side.streams]
-    if all(stream.record.exit == "" and not stream.is_stopped for stream in streams):
+    if all(stream.has_ended for stream in streams):
         return "That is the whole of both jobs."
     longer = max(sides, key=lambda side: side.streams[0].last_step)
     if (last := longer.streams[0].last_step) > min(side.streams[0].last_step for side in sides):

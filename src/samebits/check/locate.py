@@ -79,6 +79,11 @@ def trace_pair(launcher: Launcher, steps: int, pins: Sequence[str], vary_memory:
     return _trace(launcher, steps, Window(0, steps, sources=True), pins, next_variation, 2)
 
 
+def trouble_in(error: Exception) -> str:
+    """Why tracing came to nothing, as a clause."""
+    return "the disk is full" if isinstance(error, OSError) and is_disk_full(error) else str(error)
+
+
 def window_around(difference: Difference, steps: int) -> Window:
     step = difference.step
     samples = [slot.key for slot in difference.slots if slot.kind is not Kind.LOSS][:_SAMPLED_SLOTS]
@@ -113,8 +118,7 @@ def _trace(
                 runs.append(run)
         return explained(runs)
     except (NotLocated, StoppedError, FormatError, OSError) as error:
-        is_full = isinstance(error, OSError) and is_disk_full(error)
-        return Traces(runs, found, trouble="the disk is full" if is_full else str(error))
+        return Traces(runs, found, trouble=trouble_in(error))
 
 
 def explained(runs: Sequence[Run]) -> Traces:

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..analysis.compare import Difference, first_difference, tasks_overlap
+from ..analysis.compare import Difference, first_difference, pair_within_rank, rank_numbering, tasks_overlap
 from ..model.records import Kind
 from ..runs.streams import Stream
 
@@ -16,33 +16,20 @@ _STRIDE = 1024  # checks that are compared at once
 
 
 def pair_streams(first: Sequence[Stream], second: Sequence[Stream]) -> list[StreamPair]:
-    """By rank. Among those of one rank, equal ones match first, whichever was started first."""
+    """By rank."""
     ranks: dict[int, tuple[list[Stream], list[Stream]]] = defaultdict(lambda: ([], []))
     for side, streams in enumerate((first, second)):
         for stream in streams:
             ranks[stream.record.rank][side].append(stream)
-    pairs = []
-    for ours, theirs in ranks.values():
-        unmatched = []
-        for stream in ours:
-            if twin := next((other for other in theirs if other.checks == stream.checks), None):
-                theirs.remove(twin)
-                pairs.append((stream, twin))
-            else:
-                unmatched.append(stream)
-        pairs += zip(unmatched, theirs, strict=False)
-    return pairs
+    return [pair for sides in ranks.values() for pair in pair_within_rank(*sides, lambda a, b: a.checks == b.checks)]
 
 
 def earliest_differences(pairs: Sequence[StreamPair]) -> list[Difference]:
     """Those of the first step at which any trainer differs, by rank."""
-    trainers = [ours.record.trainer for ours, _ in pairs if ours.record.trainer]
-    # Spawned workers without a process group are numbered in the order of their start.
-    workers = sorted({trainer.worker for trainer in trainers if trainer.rank is None})
+    rank_of = rank_numbering([ours.record for ours, _ in pairs])
     found: list[Difference] = []
-    for pair, trainer in zip(pairs, trainers, strict=True):
-        rank = workers.index(trainer.worker) if trainer.rank is None else trainer.rank
-        if difference := _first_difference(pair, rank, found[0].step if found else sys.maxsize):
+    for pair in pairs:
+        if difference := _first_difference(pair, rank_of(pair[0].record), found[0].step if found else sys.maxsize):
             found = [*found, difference] if found and found[0].step == difference.step else [difference]
     return sorted(found, key=lambda difference: difference.rank)
 

@@ -26,7 +26,7 @@ from ..model.sharing import SETTINGS, Moment, Use
 from ..model.wording import as_clause
 from ..runs.launch import Launcher, Setup
 from ..runs.reading import read_events, read_frames, read_trace
-from ..runs.store import is_disk_full
+from .locate import trouble_in
 from .reports import coverage_of
 from .request import Request
 
@@ -175,5 +175,4 @@ def _cause_from_trace(launcher: Launcher, suspect: Suspect) -> Cause:
             again, "code that cannot be traced, such as a compiled kernel, writes it"
         )
     except (StoppedError, FormatError, OSError) as error:
-        is_full = isinstance(error, OSError) and is_disk_full(error)
-        return untraced_cause(suspect, "the disk is full" if is_full else str(error))
+        return untraced_cause(suspect, trouble_in(error))

@@ -92,6 +92,9 @@ class Step:
     def by_slot(self) -> dict[Slot, int]:
         return dict(zip(self.slots, self.fingerprints, strict=True))
 
+    def fingerprints_of(self, *kinds: Kind) -> list[int]:
+        return [value for slot, value in self.by_slot().items() if slot.kind in kinds]
+
 
 @dataclass(frozen=True)
 class Process:

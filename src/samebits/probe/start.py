@@ -38,9 +38,9 @@ def start(plan_path: str) -> None:
         try:
             from .hooks import attach
 
-            detector = attach(plan, writer)
-            if watch is not None and detector.tracer is not None:
-                watch.join(detector.tracer, torch)
+            tracer = attach(plan, writer).tracer
+            if watch is not None and tracer is not None:
+                watch.join(tracer, torch)
         except Exception as error:
             writer.fail(error)
 

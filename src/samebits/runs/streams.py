@@ -39,6 +39,11 @@ class Stream:
         return self.first_step + len(self.checks) - 1
 
     @property
+    def has_ended(self) -> bool:
+        """Whether its job ended well, and by itself."""
+        return self.record.exit == "" and not self.is_stopped
+
+    @property
     def is_cut_off(self) -> bool:
         return self.is_broken or (self.record.exit is None and not self.is_stopped)
 

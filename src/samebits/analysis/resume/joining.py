@@ -33,8 +33,7 @@ class Comparison:
 
     def differs_in(self, kind: Kind) -> bool:
         """Whether evidence of this kind differs where the bits first do."""
-        first = (difference for difference in self.found if difference.step == self.step)
-        return any(slot.kind is kind for difference in first for slot in difference.evidence)
+        return any(difference.differs_in(kind) for difference in self.found if difference.step == self.step)
 
 
 def shifted(record: Record, offset: int, skipped: int = 0) -> Record:
@@ -60,8 +59,7 @@ def compare_from(
 
 def _lost_companion(pair: Pair) -> Difference | None:
     """A module that is computed alongside training, such as an average of the weights, and that came back otherwise."""
-    seen = (entry for step in pair[0].steps for entry in step.by_slot().items())
-    trained = {value for slot, value in seen if slot.kind in (Kind.WEIGHT, Kind.BUFFER)}
+    trained = {value for step in pair[0].steps for value in step.fingerprints_of(Kind.WEIGHT, Kind.BUFFER)}
     ours = {step.number: step for step in pair[0].steps}
     common = [(ours[step.number], step) for step in pair[1].steps if step.number in ours]
     if not common:
@@ -138,18 +136,14 @@ def joins_at(through: Record, resumed: Record, saved: Sequence[Checkpoint], load
 
 
 def _weights(step: Step) -> list[int]:
-    return sorted(value for slot, value in step.by_slot().items() if slot.kind is Kind.WEIGHT)
+    return sorted(step.fingerprints_of(Kind.WEIGHT))
 
 
 def step_with_first_batch(through: Record, resumed: Record, offset: int) -> int | None:
     """The step nearest to the checkpoint at which the uninterrupted run had the batch that the resumed began with."""
-    first = next((_batch(step) for step in resumed.steps if step.number == 1), None)
-    steps = (step.number for step in through.steps if step.number and _batch(step) == first)
+    first = next((step.fingerprints_of(Kind.BATCH) for step in resumed.steps if step.number == 1), None)
+    steps = (step.number for step in through.steps if step.number and step.fingerprints_of(Kind.BATCH) == first)
     return min(steps, key=lambda number: (abs(number - offset - 1), number), default=None)
-
-
-def _batch(step: Step) -> list[int]:
-    return [value for slot, value in step.by_slot().items() if slot.kind is Kind.BATCH]
 
 
 def rendezvous_of(ours: Approach, theirs: Approach) -> tuple[Rendezvous, Rendezvous]:

@@ -99,7 +99,7 @@ def _explained(baseline: Baseline, found: Sequence[Difference], offset: int, tra
     if offset and before and now:  # it takes other arguments to resume
         now = replace(now, program=replace(now.program, arguments=""))
     finding = replace(explain.from_records(found, trainers, explain.measure(first)), step=offset + first.step)
-    input_differs = any(slot.kind is Kind.BATCH for slot in first.evidence)
+    input_differs = first.differs_in(Kind.BATCH)
     explained = explain_change(before, now, finding, input_differs=input_differs)
     if offset and first.step <= _STEPS_THAT_SHOW_A_RESUME:
         why = "It differs right after the resume, so the checkpoint may lack some state."

@@ -37,8 +37,7 @@ class Baseline:
 
     @property
     def has_ended(self) -> bool:
-        """Whether its job ended well, and by itself."""
-        return all(stream.record.exit == "" and not stream.is_stopped for stream in self.opened.streams)
+        return all(stream.has_ended for stream in self.opened.streams)
 
     @property
     def is_cut_off(self) -> bool:
@@ -106,7 +105,7 @@ def _where_it_joins(stream: Stream, run: Record) -> int:
         difference = first_difference((recorded, run), edited=True)
         agreed = max(difference.step - 1, 0) if difference else recorded.last_step
         begins_alike = offset >= stream.first_step and _weights(run.steps[0]) <= {*stream.step(offset).fingerprints}
-        has_its_batch = difference is None or not any(slot.kind is Kind.BATCH for slot in difference.evidence)
+        has_its_batch = difference is None or not difference.differs_in(Kind.BATCH)
         return agreed, begins_alike, has_its_batch and begins_alike
 
     from_the_start = fit(0)
@@ -120,4 +119,4 @@ def _where_it_joins(stream: Stream, run: Record) -> int:
 
 
 def _weights(step: Step) -> set[int]:
-    return {value for slot, value in step.by_slot().items() if slot.kind is Kind.WEIGHT}
+    return set(step.fingerprints_of(Kind.WEIGHT))

@@ -16,9 +16,10 @@ from ...intercept.callers import USER, kinds, stack, users_lines
 from ...model.records import UNNAMED
 from ...model.sharing import VALUE, Group, Held, Lines, Use, Wrapping
 from ..modules import Census
+from ..notes import Notes
 from ..state import weights_of
 from ..writer import Writer
-from .noting import Notes, after_method, guarded
+from .noting import after_method, guarded
 from .wrappers import wrapping_of_dtensor
 
 Part = tuple[int, str, Any]  # a tensor's number, which part of it, and that part

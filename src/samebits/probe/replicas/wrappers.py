@@ -16,8 +16,9 @@ from ...intercept.callers import users_lines
 from ...intercept.imports import when_imported
 from ...model.sharing import Forward, Lines, Route, Standing, Wrapping
 from ...torch_private import parallel
+from ..notes import Notes
 from ..writer import Writer
-from .noting import Notes, after_method, guarded
+from .noting import after_method, guarded
 
 _HOOK_SLOT = 1  # the step detector has the first
 

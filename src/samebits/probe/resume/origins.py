@@ -6,7 +6,6 @@ import dis
 import inspect
 import random
 import types
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from ...intercept.callers import USER, kinds, lines_that_build, users_lines
 from ...intercept.imports import when_imported
 from ...intercept.patching import wrap_function, wrap_method
 from ...model.sources import Place
+from ..notes import Notes
 from . import gauges
 from .holders import GlobalGenerator
 from .log import Log
@@ -25,7 +25,7 @@ from .log import Log
 class Origins:
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._built: dict[int, tuple[weakref.ref[Any], tuple[Place, ...]]] = {}
+        self._built: Notes[tuple[Place, ...]] = Notes()
         self._seeded: dict[str, tuple[Place, ...]] = {}
         self._set_aside: deque[object] = deque(maxlen=64)  # setting one of these again only hides some draws
         self.restored: dict[str, tuple[Place, ...]] = {}  # by global generator
@@ -40,7 +40,7 @@ class Origins:
 
     def _build(self, original: Callable[..., None], built: object, /, *args: Any, **kwargs: Any) -> None:
         original(built, *args, **kwargs)
-        self._built[id(built)] = weakref.ref(built), lines_that_build(built)
+        self._built[built] = lines_that_build(built)
 
     def _watch(self, generator: str, module: types.ModuleType, *names: str) -> None:
         def seed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -63,8 +63,7 @@ class Origins:
         """`parent` has it under `name`."""
         if isinstance(holder, GlobalGenerator):
             return self._seeded.get(holder.name, ())
-        reference, lines = self._built.get(id(holder), (lambda: None, ()))
-        return lines if reference() is holder and lines else line_of_name(parent, name)
+        return self._built.get(holder) or line_of_name(parent, name)
 
 
 def line_of_name(owner: object, name: object) -> tuple[Place, ...]:
