@@ -108,12 +108,7 @@ class Store:
         _remove(target)
         target.mkdir()
         for name in _PROBE_PARTS:
-            for source in [_PACKAGE / name, *sorted((_PACKAGE / name).rglob("*"))]:
-                copy = target / source.relative_to(_PACKAGE)
-                if source.is_dir():
-                    copy.mkdir()
-                else:
-                    shutil.copy2(source, copy)
+            _copy(_PACKAGE / name, target / name)
         return str(target / "probe" / "boot")
 
     def new_check(self) -> Path:
@@ -169,6 +164,19 @@ class Store:
         _remove(self._checks)
         _remove(self.path / "probe")
         return count
+
+
+def _copy(source: Path, target: Path) -> None:
+    try:
+        if source.is_dir():
+            target.mkdir()
+            for child in source.iterdir():
+                _copy(child, target / child.name)
+        else:
+            shutil.copy2(source, target)
+    except FileNotFoundError:
+        if "__pycache__" not in source.parts[-2:]:  # other processes write and remove bytecode at any time
+            raise
 
 
 def is_disk_full(error: OSError) -> bool:
