@@ -43,3 +43,19 @@ class StoppedError(SamebitsError):
 
 class PinWarning(UserWarning):
     """A pin did not take effect."""
+
+
+class CheckpointError(SamebitsError, RuntimeError):
+    """A checkpoint could not be saved or restored."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """What is stored is not what was saved."""
+
+
+class CheckpointMismatchError(CheckpointError):
+    """A checkpoint is sound, but has other keys, shapes or dtypes than the job."""
+
+
+class CheckpointWarning(UserWarning):
+    """A restore passed over a damaged checkpoint, or will not be exact."""

@@ -1,0 +1,126 @@
+"""Local and shared disks. Large files bypass the page cache, which would cost a copy and a core."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+from collections.abc import Callable, Sequence
+
+from .storage import PAGE
+
+_DIRECT = getattr(os, "O_DIRECT", 0)
+_LEAST_DIRECT_BYTES = 1 << 20
+_CALL_BYTES = 64 << 20
+_CACHE_SAMPLES = 8
+
+
+class DiskStorage:
+    def __init__(self, directory: str, is_memory: bool = False) -> None:
+        self._given, self._is_memory = directory, is_memory
+        self._root = os.path.abspath(os.path.expanduser(directory))  # the job may change its working directory
+
+    def name_of(self, path: str = "") -> str:
+        return os.path.join(self._given, path) if path else self._given
+
+    def path_of(self, path: str) -> str:
+        return os.path.join(self._root, path)
+
+    def entries(self, folder: str = "") -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path_of(folder)) as listing:
+            for entry in listing:
+                with contextlib.suppress(FileNotFoundError):  # retention is at work, or a link leads nowhere
+                    found[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return found
+
+    def read(self, path: str) -> bytes:
+        with open(self.path_of(path), "rb") as file:
+            return file.read()
+
+    def read_into(self, path: str, places: Sequence[tuple[int, memoryview]]) -> None:
+        with open(self.path_of(path), "rb", buffering=0) as file:
+            descriptor, size = file.fileno(), os.fstat(file.fileno()).st_size
+            for offset, view in places:
+                file.seek(offset)
+                _transfer(descriptor, view, size - offset, lambda part: file.readinto(part) or 0)
+
+    def mapped(self, path: str) -> memoryview | None:
+        with open(self.path_of(path), "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size < _LEAST_DIRECT_BYTES or not (self._is_memory or _is_cached(file.fileno(), size)):
+                return None
+            return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))  # torch wants it writable
+
+    def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
+        target = self.path_of(path)
+        _make_folder(os.path.dirname(target))
+        with open(target, "wb", buffering=0) as file:
+            for part in map(memoryview, parts):
+                _transfer(file.fileno(), part, len(part), file.write)
+            os.fsync(file.fileno())
+        _sync_folder(os.path.dirname(target))
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path_of(path))
+            _sync_folder(os.path.dirname(self.path_of(path)))
+
+    def remove_folder(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path_of(folder))
+
+
+def _transfer(descriptor: int, view: memoryview, size: int, move: Callable[[memoryview], int]) -> None:
+    """Read or write `size` bytes: directly, unless the file system or the alignment forbids it."""
+    is_direct = _set_direct(descriptor, len(view) >= _LEAST_DIRECT_BYTES and len(view) % PAGE == 0)
+    done = 0
+    while done < min(size, len(view)):
+        try:
+            moved = move(view[done : done + _CALL_BYTES])
+        except OSError as error:
+            if not is_direct or error.errno not in (errno.EINVAL, errno.EFAULT):
+                raise
+            is_direct = _set_direct(descriptor, False)
+            continue
+        if not moved:
+            raise OSError(errno.EIO, "the file ended early")
+        done += moved
+
+
+def _set_direct(descriptor: int, wanted: bool) -> bool:
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, _DIRECT if wanted else 0)
+    except OSError:
+        return False
+    return wanted and bool(_DIRECT)
+
+
+def _is_cached(descriptor: int, size: int) -> bool:
+    offsets = (size * (2 * sample + 1) // (2 * _CACHE_SAMPLES) for sample in range(_CACHE_SAMPLES))
+    try:
+        return all(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets)
+    except (OSError, AttributeError, NotImplementedError):
+        return False
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(os.path.dirname(folder))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+        _sync_folder(os.path.dirname(folder))
+
+
+def _sync_folder(folder: str) -> None:
+    with contextlib.suppress(PermissionError):  # a parent that may be entered but not read
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some shared file systems cannot
+                raise
+        finally:
+            os.close(descriptor)
