@@ -7,20 +7,35 @@ import importlib
 TYPE_CHECKING = False  # importing typing would cost every Python process that the probe enters
 
 if TYPE_CHECKING:
+    from .checkpoint.checkpointer import Checkpointer
+    from .checkpoint.export import export_safetensors
     from .fingerprints.shards import Shard, combine_shards, fingerprint_shard
     from .fingerprints.values import Fingerprint, fingerprint
-    from .model.errors import PinWarning, SamebitsError
+    from .model.errors import (
+        CheckpointError,
+        CheckpointMismatchError,
+        CheckpointWarning,
+        DamagedCheckpointError,
+        PinWarning,
+        SamebitsError,
+    )
     from .pins.apply import Pinned, pin
     from .probe.marker import step
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointError",
+    "CheckpointMismatchError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "DamagedCheckpointError",
     "Fingerprint",
     "PinWarning",
     "Pinned",
     "SamebitsError",
     "Shard",
     "combine_shards",
+    "export_safetensors",
     "fingerprint",
     "fingerprint_shard",
     "pin",
@@ -28,12 +43,18 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CheckpointError": ".model.errors",
+    "CheckpointMismatchError": ".model.errors",
+    "CheckpointWarning": ".model.errors",
+    "Checkpointer": ".checkpoint.checkpointer",
+    "DamagedCheckpointError": ".model.errors",
     "Fingerprint": ".fingerprints.values",
     "PinWarning": ".model.errors",
     "Pinned": ".pins.apply",
     "SamebitsError": ".model.errors",
     "Shard": ".fingerprints.shards",
     "combine_shards": ".fingerprints.shards",
+    "export_safetensors": ".checkpoint.export",
     "fingerprint": ".fingerprints.values",
     "fingerprint_shard": ".fingerprints.shards",
     "pin": ".pins.apply",

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import collections
 import fnmatch
-import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..model.errors import UsageError
 from ..model.findings import Entry, Finding, Report, Verdict
 from ..model.wording import count, first_few
 from ..report.facts import SHOWN_ENTRIES
 from .bookkeeping import bookkeeping_key, is_annotation, is_bookkeeping, without_folders_in_keys
 from .compare import Undecided, are_equal_values, compare
 from .names import enclosing_keys, tied_names
+from .needs import require_torch
 from .reading.files import Checkpoint, read_checkpoint
 from .reading.regions import Region
 from .reading.tensors import StoredTensor
@@ -46,8 +45,7 @@ class _Tally:
 def diff_checkpoints(first: str, second: str, ignore: Sequence[str] = ()) -> Report:
     """`ignore` has shell patterns for the names to leave out, with all that is under them."""
     sides = read_checkpoint(first), read_checkpoint(second)
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError("comparing checkpoints needs torch in the Python that runs samebits: pip install torch")
+    require_torch("comparing checkpoints")
     ours, theirs = (without_folders_in_keys(side.leaves) for side in sides)
     keys = enclosing_keys(ours, theirs)
     ours, theirs = (

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ..check.session import open_store
+from ..checkpoint.stored.memory import sweep
 from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
 from .output import store_option
@@ -16,8 +17,13 @@ from .settings import load_settings
 @click.command()
 @store_option
 def clean(**flags: Any) -> None:
-    """Remove saved runs and reports. Originals that could not be put back are kept."""
+    """Remove saved runs and reports, and snapshots in shared memory that no job can use any more.
+
+    Originals that could not be put back are kept.
+    """
     store = load_settings(flags).open_store()
+    if ranks := sweep():
+        click.echo(f"Removed the abandoned snapshots of {count(ranks, 'rank')} from shared memory.")
     if not store.exists():
         click.echo(f"There is no store at {store.path}.")
         return

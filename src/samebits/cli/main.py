@@ -17,8 +17,10 @@ _COMMANDS = {
     "clean": "Remove saved runs.",
     "demo": "Find and fix the bug in a small bundled trainer.",
     "diff": "Compare two records, or two checkpoints.",
+    "export": "Write a checkpoint's weights to a safetensors file.",
     "report": "Show a saved report again.",
     "run": "Run the real job, with a record or with pins.",
+    "verify": "Find damage in the checkpoints of a Checkpointer.",
 }
 
 

@@ -21,6 +21,7 @@ enum {
     BYTES_PER_NEW_THREAD = 4 << 20, /* below these, a thread costs more than it saves */
     BYTES_PER_POOL_THREAD = 128 << 10,
     LARGEST_SHARE = 4 << 20,
+    COPY_SHARE = 1 << 20,
     MAX_THREADS = 64,
     MAX_DIMS = 64,
 };
@@ -47,13 +48,14 @@ static inline u32 load_word(const u8 *data) {
     return word;
 }
 
-/* Each instruction set supplies six macros, and kernel_loops.h makes its loops from them. */
+/* Each instruction set supplies seven macros, and kernel_loops.h makes its loops from them. */
 
 #define ISA(name) name##_scalar
 #define TARGET
 #define VECTOR u64
 #define ACCUMULATE(sum, data, keys) ((sum) + (u64)load_word(data) * *(keys))
 #define TOTAL(sum) (sum)
+#define STORE(to, from) memcpy(to, from, 4)
 #define WORDS 1
 #include "kernel_loops.h"
 
@@ -72,6 +74,7 @@ TARGET static inline __m256i accumulate_avx2(__m256i sum, const u8 *data, const 
 #define VECTOR __m256i
 #define ACCUMULATE accumulate_avx2
 #define TOTAL(sum) ((u64)(sum)[0] + (u64)(sum)[1] + (u64)(sum)[2] + (u64)(sum)[3])
+#define STORE(to, from) _mm256_stream_si256((void *)(to), _mm256_loadu_si256((const void *)(from)))
 #define WORDS 8
 #include "kernel_loops.h"
 
@@ -88,6 +91,7 @@ TARGET static inline __m512i accumulate_avx512(__m512i sum, const u8 *data, cons
 #define TOTAL(sum) \
     ((u64)(sum)[0] + (u64)(sum)[1] + (u64)(sum)[2] + (u64)(sum)[3] + (u64)(sum)[4] + (u64)(sum)[5] + \
      (u64)(sum)[6] + (u64)(sum)[7])
+#define STORE(to, from) _mm512_stream_si512((void *)(to), _mm512_loadu_si512(from))
 #define WORDS 16
 #include "kernel_loops.h"
 
@@ -103,6 +107,7 @@ static inline uint64x2_t accumulate_neon(uint64x2_t sum, const u8 *data, const u
 #define VECTOR uint64x2_t
 #define ACCUMULATE accumulate_neon
 #define TOTAL vaddvq_u64
+#define STORE(to, from) memcpy(to, from, 16)
 #define WORDS 4
 #include "kernel_loops.h"
 #endif
@@ -111,6 +116,7 @@ static struct {
     const char *name;
     u64 (*words)(const u8 *data, const u32 *keys, u64 count);
     u64 (*blocks)(const u8 *data, u64 first, u64 count);
+    u64 (*copy)(u8 *target, const u8 *data, u64 first, u64 count);
 } isa;
 
 #define SELECT(suffix, supported)                    \
@@ -118,6 +124,7 @@ static struct {
         isa.name = #suffix;                          \
         isa.words = sum_words_##suffix;              \
         isa.blocks = sum_blocks_##suffix;            \
+        isa.copy = copy_blocks_##suffix;             \
         return 1;                                    \
     }
 
@@ -171,6 +178,25 @@ static u64 sum_at(const u8 *data, u64 size, u64 position) {
     return sum;
 }
 
+/* Reads memory once. Whole blocks go past the cache, which takes a target that is aligned to its lines. */
+static u64 copy_at(u8 *target, const u8 *data, u64 size, u64 position) {
+    u64 sum = 0;
+    while (size) {
+        u64 offset = position % BLOCK_BYTES, taken;
+        if (offset == 0 && size >= BLOCK_BYTES && (uintptr_t)target % 64 == 0) {
+            taken = size - size % BLOCK_BYTES;
+            sum += isa.copy(target, data, position / BLOCK_BYTES, size / BLOCK_BYTES);
+        } else {
+            taken = min(size, offset ? BLOCK_BYTES - offset : GATHER_BYTES);
+            sum += sum_at(data, taken, position);
+            memcpy(target, data, taken);
+        }
+        target += taken, data += taken, position += taken, size -= taken;
+    }
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    return sum;
+}
+
 u64 samebits_sum(const u8 *data, u64 size) { return sum_at(data, size, 0); }
 
 /* A strided tensor, without copying it whole. `layout` is its item size and number of dimensions, then a size
@@ -219,18 +245,22 @@ typedef struct {
 /* The spans, laid end to end and cut into equal shares, which threads take one after another. */
 typedef struct {
     const Span *spans;
-    u64 total, share, next, *sums;
+    const u64 *targets; /* where each is copied to, if anywhere */
+    u64 total, share, *next, *sums;
 } Work;
 
 static void take_shares(void *argument) {
     Work *work = argument;
     u64 span = 0, span_start = 0, at;
-    while ((at = __atomic_fetch_add(&work->next, work->share, __ATOMIC_RELAXED)) < work->total) {
+    while ((at = __atomic_fetch_add(work->next, work->share, __ATOMIC_RELAXED)) < work->total) {
         for (u64 end = min(at + work->share, work->total); at < end;) {
             while (span_start + work->spans[span].size <= at) span_start += work->spans[span++].size;
             const Span *within = &work->spans[span];
             u64 offset = at - span_start, size = min(within->size - offset, end - at);
-            u64 sum = sum_at((const u8 *)(uintptr_t)within->address + offset, size, within->position + offset);
+            const u8 *data = (const u8 *)(uintptr_t)within->address + offset;
+            u64 position = within->position + offset;
+            u64 sum = work->targets ? copy_at((u8 *)(uintptr_t)work->targets[span] + offset, data, size, position)
+                                    : sum_at(data, size, position);
             __atomic_fetch_add(&work->sums[span], sum, __ATOMIC_RELAXED);
             at += size;
         }
@@ -245,27 +275,38 @@ static void *take_shares_in_thread(void *work) {
 /* The signature of GOMP_parallel, which every OpenMP runtime offers. */
 typedef void (*Pool)(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
 
-/* Adds each span's sum to its entry in `sums`. Without a pool, threads last for one call, so a fork inherits none. */
-void samebits_sum_spans(const Span *spans, u64 count, u64 *sums, u64 threads, Pool pool) {
-    Work work = {.spans = spans, .sums = sums};
-    for (u64 i = 0; i < count; i++) work.total += spans[i].size;
-    u64 useful = min(threads, work.total / (pool ? BYTES_PER_POOL_THREAD : BYTES_PER_NEW_THREAD));
+/* Without a pool, threads last for one call, so a fork inherits none. */
+static void share_out(Work *work, u64 count, u64 threads, Pool pool) {
+    for (u64 i = 0; i < count; i++) work->total += work->spans[i].size;
+    u64 useful = min(threads, work->total / (pool ? BYTES_PER_POOL_THREAD : BYTES_PER_NEW_THREAD));
+    if (!work->share)
+        work->share = useful < 2 ? work->total + 1
+                                 : min(LARGEST_SHARE, (work->total / useful / BLOCK_BYTES + 1) * BLOCK_BYTES);
     if (useful < 2) {
-        work.share = work.total + 1;
-        take_shares(&work);
+        take_shares(work);
         return;
     }
-    work.share = min(LARGEST_SHARE, (work.total / useful / BLOCK_BYTES + 1) * BLOCK_BYTES);
     if (pool) {
-        pool(take_shares, &work, threads, 0); /* asking for fewer would resize the pool */
+        pool(take_shares, work, threads, 0); /* asking for fewer would resize the pool */
         return;
     }
     pthread_t handles[MAX_THREADS];
     u64 started = 0;
-    while (started + 1 < min(useful, MAX_THREADS) && !pthread_create(&handles[started], NULL, take_shares_in_thread, &work))
+    while (started + 1 < min(useful, MAX_THREADS) && !pthread_create(&handles[started], NULL, take_shares_in_thread, work))
         started++;
-    take_shares(&work);
+    take_shares(work);
     while (started) pthread_join(handles[--started], NULL);
+}
+
+/* Adds each span's sum to its entry in `sums`. */
+void samebits_sum_spans(const Span *spans, u64 count, u64 *sums, u64 threads, Pool pool) {
+    share_out(&(Work){.spans = spans, .next = &(u64){0}, .sums = sums}, count, threads, pool);
+}
+
+/* Also copies each span to its target. Calls that are given the same `next` share the work, so one can join another. */
+void samebits_copy_spans(const Span *spans, u64 count, u64 *sums, const u64 *targets, u64 *next, u64 threads,
+                         Pool pool) {
+    share_out(&(Work){spans, targets, .share = COPY_SHARE, .next = next, .sums = sums}, count, threads, pool);
 }
 
 u64 samebits_sum_threaded(const u8 *data, u64 size, u64 threads, Pool pool) {

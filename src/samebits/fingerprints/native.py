@@ -19,6 +19,8 @@ class Kernel:
         library.samebits_isa.restype = ctypes.c_char_p
         library.samebits_sum_spans.argtypes = (pointer, size, pointer, size, pointer)
         library.samebits_sum_spans.restype = None
+        library.samebits_copy_spans.argtypes = (pointer, size, pointer, pointer, pointer, size, pointer)
+        library.samebits_copy_spans.restype = None
         library.samebits_sum_threaded.argtypes = (pointer, size, size, pointer)
         library.samebits_sum_threaded.restype = size
         library.samebits_sum_strided.argtypes = (pointer, pointer)
@@ -61,6 +63,16 @@ class Kernel:
         sums = array("Q", addends or bytes(8 * (len(table) // 3)))
         self._library.samebits_sum_spans(table.buffer_info()[0], len(sums), sums.buffer_info()[0], threads, self._pool)
         return sums.tolist()
+
+    def copy_spans(
+        self, spans: array[int], targets: array[int], sums: array[int], taken: array[int], threads: int
+    ) -> None:
+        """Copy each span to its target, and add its keyed sum to `sums`.
+
+        `taken` begins as one zero. Calls that are given the same one share the work, which is done when all are.
+        """
+        table, results, *rest = (part.buffer_info()[0] for part in (spans, sums, targets, taken))
+        self._library.samebits_copy_spans(table, len(sums), results, *rest, threads, self._pool)
 
     def sum_strided(self, address: int, layout: array[int]) -> int:
         """The keyed sum of a non-empty strided array, in logical order."""

@@ -42,7 +42,7 @@ class TensorQueue:
         indices: list[int | None] = []
         waiting, headers = self._waiting, self._headers
         for value in values:
-            if type(value) in _PLAIN_TYPES and _is_ordinary(value):
+            if type(value) in _PLAIN_TYPES and is_ordinary(value):
                 indices.append(len(headers))
                 waiting.append((value, WHOLE))
                 headers.append(header(value.dtype, value.shape))
@@ -107,7 +107,7 @@ class TensorQueue:
         return [(total + addend) & MASK for total, addend in zip(sums, self._headers, strict=True)]
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
+def is_ordinary(tensor: torch.Tensor) -> bool:
     """A quick test that implies `is_plain` and `has_data`, and that no conjugation or negation is pending."""
     try:
         storage = tensor.untyped_storage()

@@ -13,10 +13,12 @@ class Verdict(str, enum.Enum):
     SAME = "same"
     DIFFERENT = "different"
     INCONCLUSIVE = "inconclusive"
+    HEALTHY = "healthy"
+    FAULTY = "faulty"
 
     @property
     def exit_status(self) -> int:
-        return {"same": 0, "different": 1, "inconclusive": 3}[self.value]
+        return {"same": 0, "healthy": 0, "different": 1, "faulty": 1, "inconclusive": 3}[self.value]
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor or other value that differs between two records or two checkpoints."""
+    """A tensor or other value that differs between two records or two checkpoints; or one, or a file, that is damaged."""
 
     name: str
     summary: str
@@ -138,7 +140,7 @@ class Coverage:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     format: int = REPORT_FORMAT
-    guarantee: str
+    guarantee: str | None
     verdict: Verdict
     summary: str
     steps: int = 0

@@ -32,7 +32,8 @@ def _entries(finding: Finding) -> list[tuple[str, str]]:
     texts = [f"{_shortened(entry.name)}: {entry.summary}" for entry in finding.entries[:SHOWN_ENTRIES]]
     if len(finding.entries) > SHOWN_ENTRIES:
         texts.append(f"and {len(finding.entries) - SHOWN_ENTRIES} more, which --json lists")
-    return [("" if number else "differ", text) for number, text in enumerate(texts)]
+    label = "damaged" if finding.cause == "corruption" and finding.ranks is None else "differ"
+    return [("" if number else label, text) for number, text in enumerate(texts)]
 
 
 def _shortened(name: str) -> str:

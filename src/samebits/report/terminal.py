@@ -11,7 +11,7 @@ from rich.text import Text
 from ..model.findings import Finding, Location, Report, Verdict
 from .facts import coverage_facts, finding_facts, fix_facts, footer
 
-_STYLES = {Verdict.SAME: "bold green", Verdict.DIFFERENT: "bold red", Verdict.INCONCLUSIVE: "bold yellow"}
+_STYLES = {0: "bold green", 1: "bold red", 3: "bold yellow"}  # by exit status
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _FURTHER_LOCATIONS = 2
 _SAME_ADVICE = "A rare race, a later step or another machine can still differ. For more, raise --runs and --steps."
@@ -27,14 +27,14 @@ def render_terminal(report: Report, width: int) -> Text:
 
 
 def _lines(report: Report, width: int) -> Iterator[Text]:
-    yield from _labelled(f"{report.verdict.value}: ", _STYLES[report.verdict], report.summary, width)
+    yield from _labelled(f"{report.verdict.value}: ", _STYLES[report.verdict.exit_status], report.summary, width)
     if report.drift is not None:
         yield from _labelled("", "", report.drift.summary, width)
     for number, finding in enumerate(report.findings, 1):
-        if report.verdict is Verdict.DIFFERENT:
+        if report.verdict in (Verdict.DIFFERENT, Verdict.FAULTY):
             yield Text()
         yield from _finding(finding, f"{number}. " if len(report.findings) > 1 else "", width)
-    if report.verdict is Verdict.SAME:
+    if report.verdict in (Verdict.SAME, Verdict.HEALTHY):
         yield from _facts(coverage_facts(report), width)
         if caveat := report.caveat or (report.coverage and _SAME_ADVICE):
             yield Text()

@@ -18,6 +18,10 @@ from .values import Leaves, gather, joined
 
 INDEX_CLASS = b"torch.distributed.checkpoint.metadata"
 DATA_SUFFIX = ".distcp"
+# What a Checkpointer adds to such a folder.
+MANIFEST, KIND = "manifest.json", "samebits checkpoint"
+OWN = "samebits"  # the keys under this one are not the user's
+STRUCTURE = f"{OWN}.structure"
 
 
 def file_inside(folder: str, name: str) -> str:
@@ -43,7 +47,7 @@ def read_dcp(index: Region, folder: str) -> tuple[Leaves, set[str]]:
         offsets = None if item.get("offset") is None else shape_of(item["offset"])
         with naming(str(file.source)):
             places[item["fqn"] + "", offsets] = file.part(where["offset"], where["length"])
-    items = metadata["state_dict_metadata"].pairs()
+    items = [(name, item) for name, item in metadata["state_dict_metadata"].pairs() if name != STRUCTURE]
     leaves = gather(leaf for name, item in items for leaf in _item(name + "", item, places))
     return leaves, {str(place.source) for place in places.values()}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
 from ...model.errors import FormatError
-from .dcp import DATA_SUFFIX, INDEX_CLASS, file_inside, read_dcp
+from .dcp import DATA_SUFFIX, INDEX_CLASS, KIND, MANIFEST, file_inside, read_dcp
 from .pickles import DICT, Call
 from .regions import Region, inflate, naming
 from .safetensors import METADATA, SHARD_OFFSETS, is_safetensors, join_rank_files, read_safetensors
@@ -128,6 +128,7 @@ def _required(path: str, content: _Content | None) -> _Content:
 def _read_folder(folder: str) -> Checkpoint:
     skipped: list[str] = []
     paths = list(_files_under(os.path.normpath(folder), skipped, {}))
+    paths = [path for path in paths if not _is_our_manifest(path)]
     contents = {path: _read_file(path) for path in paths if not path.endswith(DATA_SUFFIX)}
     taken = {part for content in contents.values() if content for part in content.parts}
     contents = {path: content for path, content in contents.items() if path not in taken}
@@ -144,6 +145,12 @@ def _read_folder(folder: str) -> Checkpoint:
         raise FormatError("the folder holds no checkpoint (torch.save, safetensors or DCP)")
     skipped = [os.path.relpath(path, folder) for path in skipped]
     return Checkpoint(folder, formats, gather(_named(folder, contents)), tuple(skipped))
+
+
+def _is_our_manifest(path: str) -> bool:
+    """It says where the state lies, which is no part of the state."""
+    is_named_so = os.path.basename(path) == MANIFEST and os.path.isfile(path)
+    return is_named_so and KIND.encode() in Region.of(path).read(0, _HEAD_BYTES)
 
 
 def _files_under(folder: str, skipped: list[str], seen: dict[str, None]) -> Iterator[str]:

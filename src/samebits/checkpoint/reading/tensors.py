@@ -113,12 +113,12 @@ def stored_whole(dtype: str, shape: Any, layout: Layout) -> StoredTensor:
 def stored_in_pieces(name: str, dtype: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> StoredTensor:
     item_size(dtype)
     pieces = [piece for piece in pieces if all(piece.box)]
-    if not _tile(shape, [piece.box for piece in pieces]):
+    if not tile(shape, [piece.box for piece in pieces]):
         raise FormatError(f"the saved shards of {name!a} do not make up the whole tensor, each element once")
     return StoredTensor(dtype, shape, tuple(pieces))
 
 
-def _tile(shape: tuple[int, ...], boxes: Sequence[Box]) -> bool:
+def tile(shape: tuple[int, ...], boxes: Sequence[Box]) -> bool:
     whole = tuple(map(range, shape))
     if any(overlap(box, whole) != box for box in boxes) or sum(map(volume, boxes)) != volume(whole):
         return False

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .values import as_bytes
+
 
 def is_generator(value: object) -> bool:
     if isinstance(value, torch.Generator | random.Random):
@@ -21,7 +23,7 @@ def is_generator(value: object) -> bool:
 def state_of(generator: Any) -> Any:
     """Of a generator, or of the module `random` or `numpy.random`."""
     if isinstance(generator, torch.Generator):
-        return _as_bytes(generator.get_state())
+        return as_bytes(generator.get_state())
     if hasattr(generator, "getstate"):
         version, words, spare = generator.getstate()
         return version, array("I", words).tobytes(), spare
@@ -61,7 +63,7 @@ def set_host_states(states: Mapping[str, Any]) -> None:
 def device_states() -> list[bytes]:
     """Of each device's generator, beginning with the current device's, which may have another number next time."""
     module, order = _devices()
-    return [_as_bytes(module.get_rng_state(device)) for device in order] if _is_in_use(module) else []
+    return [as_bytes(module.get_rng_state(device)) for device in order] if _is_in_use(module) else []
 
 
 def set_device_states(states: list[bytes]) -> None:
@@ -83,12 +85,6 @@ def _devices(start: bool = False) -> tuple[Any, list[torch.device]]:
 def _is_in_use(module: Any) -> bool:
     """Asking an idle device for its generator would start it."""
     return module is not None and bool(getattr(module, "is_initialized", module.is_available)())
-
-
-def _as_bytes(state: torch.Tensor) -> bytes:
-    data = bytearray(state.numel())
-    torch.frombuffer(data, dtype=torch.uint8).copy_(state)
-    return bytes(data)
 
 
 def _as_tensor(state: bytes) -> torch.Tensor:

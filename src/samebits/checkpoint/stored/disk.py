@@ -19,7 +19,7 @@ _CACHE_SAMPLES = 8
 
 class DiskStorage:
     def __init__(self, directory: str, is_memory: bool = False) -> None:
-        self._given, self._is_memory = directory, is_memory
+        self._given, self.is_memory = directory, is_memory
         self._root = os.path.abspath(os.path.expanduser(directory))  # the job may change its working directory
 
     def name_of(self, path: str = "") -> str:
@@ -50,7 +50,7 @@ class DiskStorage:
     def mapped(self, path: str) -> memoryview | None:
         with open(self.path_of(path), "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            if size < _LEAST_DIRECT_BYTES or not (self._is_memory or _is_cached(file.fileno(), size)):
+            if size < _LEAST_DIRECT_BYTES or not (self.is_memory or _is_cached(file.fileno(), size)):
                 return None
             return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))  # torch wants it writable
 

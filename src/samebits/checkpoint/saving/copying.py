@@ -1,0 +1,108 @@
+"""Copies live tensors into a buffer, and takes their keyed sums from the live tensors, not from the copy."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...fingerprints import native
+from ...fingerprints.definition import MASK
+from ...fingerprints.sums import Pending, finish_sums, start_sums
+from ...fingerprints.tensors import is_ordinary
+from ...model.errors import CheckpointError
+from ...torch_private import unobserved
+from ..buffers import Buffer, tensor_on
+from ..shards import Local
+
+Task = tuple[int, Local, int]  # a number to give the sum under, the source, and where in the buffer it goes
+
+
+class Copy:
+    """Of some tensors. It has begun on each CUDA device; in host memory, it goes on while a thread is in `work`."""
+
+    def __init__(self, buffer: Buffer, tasks: Sequence[Task]) -> None:
+        self._buffer = buffer
+        self._spans, self._targets, self._taken = array("Q"), array("Q"), array("Q", [0])
+        self._owners: list[int] = []
+        self._storages: list[Any] = []  # `tensor.data = other` must not free what is still to be read
+        self._apart: list[tuple[Task, int | Pending]] = []
+        self._events: list[tuple[torch.device, Any]] = []
+        others: dict[torch.device, list[Task]] = defaultdict(list)
+        for task in tasks:
+            tensor = task[1].tensor
+            if native.KERNEL is not None and tensor.is_cpu and is_ordinary(tensor):
+                self._add_spans(*task)
+            elif tensor.nbytes:
+                others[tensor.device].append(task)
+        self._sums = array("Q", bytes(8 * len(self._owners)))
+        for device, on_device in others.items():
+            if device.type == "cuda":
+                self._start_on_side_stream(device, on_device)
+            else:
+                self._copy_apart(on_device, is_queued=False)
+
+    def work(self, threads: int) -> None:
+        """Any number of threads may call this. The copy is done once all those calls have returned."""
+        if native.KERNEL is not None and self._owners:
+            native.KERNEL.copy_spans(self._spans, self._targets, self._sums, self._taken, threads)
+
+    def hold_devices(self) -> None:
+        """What is queued on a device from now on waits for the copy. The host does not."""
+        for device, event in self._events:
+            torch.cuda.current_stream(device).wait_event(event)
+
+    def sums(self, names: Sequence[str]) -> dict[int, int]:
+        """What did not go through the fused loop is compared with its copy here."""
+        for _, event in self._events:
+            event.synchronize()
+        totals: dict[int, int] = defaultdict(int)
+        for owner, value in zip(self._owners, self._sums, strict=True):
+            totals[owner] = (totals[owner] + value) & MASK
+        with unobserved():
+            live = finish_sums([started for _, started in self._apart])
+            copied = finish_sums(start_sums([(self._target(task), task[1].positions) for task, _ in self._apart]))
+        for ((number, *_), _), of_live, of_copy in zip(self._apart, live, copied, strict=True):
+            if of_live != of_copy:
+                raise CheckpointError(f"the copy of {names[number]} is not the live tensor: it changed meanwhile")
+            totals[number] = of_live
+        return totals
+
+    def _add_spans(self, number: int, source: Local, start: int) -> None:
+        tensor, positions = source.tensor, source.positions
+        address, target, run = tensor.data_ptr(), self._buffer.address + start, tensor.nbytes // len(positions)
+        self._storages.append(tensor.untyped_storage())
+        for position in positions:
+            self._spans.extend((address, run, position))
+            self._targets.append(target)
+            self._owners.append(number)
+            address, target = address + run, target + run
+
+    def _start_on_side_stream(self, device: torch.device, tasks: Sequence[Task]) -> None:
+        self._buffer.pin()
+        stream = _side_stream(device)
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            self._copy_apart(tasks, is_queued=True)
+            self._events.append((device, stream.record_event(torch.cuda.Event(blocking=True))))
+        for _, source, _ in tasks:
+            source.tensor.record_stream(stream)
+
+    def _copy_apart(self, tasks: Sequence[Task], is_queued: bool) -> None:
+        pieces = [(source.tensor.resolve_conj().resolve_neg(), source.positions) for _, source, _ in tasks]
+        self._apart += zip(tasks, start_sums(pieces), strict=True)
+        for task, (tensor, _) in zip(tasks, pieces, strict=True):
+            self._target(task).copy_(tensor, non_blocking=is_queued)
+
+    def _target(self, task: Task) -> torch.Tensor:
+        _, (tensor, *_), start = task
+        return tensor_on(self._buffer.view[start : start + tensor.nbytes], tensor.dtype, tensor.shape)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,22 @@
+"""`samebits export`."""
+
+from __future__ import annotations
+
+import click
+
+from ..checkpoint.needs import require_torch
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("file")
+@click.option("--name", default="model", show_default=True, help="The name that the Checkpointer was given it under.")
+def export(checkpoint: str, file: str, name: str) -> None:
+    """Write the weights of a Checkpointer's CHECKPOINT to a new safetensors FILE, whole and verified.
+
+    CHECKPOINT may also be a directory, whose newest checkpoint is then meant.
+    """
+    require_torch("exporting a checkpoint")
+    from ..checkpoint.export import export_safetensors
+
+    click.echo(f"Wrote {name} as of step {export_safetensors(checkpoint, file, name)} to {file}.")

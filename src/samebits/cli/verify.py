@@ -1,0 +1,32 @@
+"""`samebits verify`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from ..checkpoint.needs import require_torch
+from .output import report_options, require_html_folder, show
+from .settings import load_settings
+
+
+@click.command()
+@click.argument("directory")
+@report_options
+def verify(directory: str, **flags: Any) -> None:
+    """Read every checkpoint that a Checkpointer has saved in DIRECTORY, and name each damaged tensor and file.
+
+    DIRECTORY may also be one checkpoint, or a URL such as s3://bucket/run.
+
+    Exits with 0 for healthy, 1 if any is damaged, 2 for unreadable input and 3 if there is no checkpoint.
+    """
+    settings = load_settings(flags)
+    require_html_folder(settings.html)
+    require_torch("verifying checkpoints")
+    from ..checkpoint.verify import verify_checkpoints
+
+    report = verify_checkpoints(directory)
+    show(report, settings.json, settings.html)
+    sys.exit(report.verdict.exit_status)
