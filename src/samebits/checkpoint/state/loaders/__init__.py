@@ -1,0 +1,5 @@
+"""The exact position of a DataLoader. docs/loaders.md says what is exact and what warns."""
+
+from .position import Position, follow
+
+__all__ = ["Position", "follow"]
