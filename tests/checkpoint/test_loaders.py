@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import pickle
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -415,7 +416,21 @@ def test_workers(options):
 @pytest.mark.parametrize("workers", [WORKERS, PERSISTENT], ids=["new", "persistent"])
 @pytest.mark.parametrize("name", LOADERS)
 def test_loaders_with_workers(name, workers, loop):
-    assert_exact(loop, loader_of(**LOADERS[name], **workers), stops=[0, 3, 5, 6, 7])
+    # A break shortens this stream's next epoch, after which the steps no longer tell the epoch.
+    stops = [0, 3] if (name, loop) == ("torchdata stream", with_break) else [0, 3, 5, 6, 7]
+    assert_exact(loop, loader_of(**LOADERS[name], **workers), stops)
+
+
+class UnevenStream(StatefulStream):
+    def __iter__(self):
+        for index in range(self.done, 7 if data.get_worker_info().id else 1):
+            self.done += 1
+            yield np.array([index, noise()])
+        self.done = 0
+
+
+def test_torchdata_workers_that_have_ended_stay_so():
+    assert_exact(by_own_counter, loader_of(UnevenStream, StatefulDataLoader, **WORKERS), stops=[14])
 
 
 @slow
@@ -499,6 +514,33 @@ def test_dropped_iterators_end_their_workers():
         gc.enable()
 
 
+def test_retries_around_the_restore_are_not_epochs():
+    make = loader_of(shuffle=True)
+    whole = run(by_steps_done, make)
+    job = Job(make)
+    for attempt in range(3):
+        job.restore()
+        by_steps_done(job)
+        assert job.log == whole.log
+        job.saved = job.saves[attempt - 6]
+
+
+def test_generators_are_found_beside_many_samples():
+    def dataset():
+        made = Noisy()
+        made.samples = [{"tokens": [[token] for token in range(40)]} for _ in range(400)]
+        return made
+
+    assert_exact(by_steps_done, loader_of(dataset), stops=[1])
+
+
+def test_torchdata_can_still_be_asked_for_its_state():
+    make = loader_of(kind=StatefulDataLoader, shuffle=True)
+    states = [run(by_steps_done, make, followed=followed).loader.state_dict() for followed in (True, False)]
+    assert repr(states[0]) == repr(states[1])
+    assert Job(make, run(by_steps_done, make).saves[1]).loader.state_dict()
+
+
 def test_following_twice_and_closing():
     job = Job(loader_of(shuffle=True))
     batches = iter(job.loader)
@@ -560,6 +602,15 @@ def cycled():
     itertools.cycle(Job(loader_of()).loader)
 
 
+def in_a_thread():
+    job = Job(loader_of())
+    batches = iter(job.loader)
+    thread = threading.Thread(target=next, args=[batches])
+    thread.start()
+    thread.join()
+    job.save()
+
+
 def peeking(job):
     next(iter(job.loader))
     by_steps_done(job)
@@ -582,6 +633,7 @@ def from_next_epoch(job):
         ("before the Checkpointer", begun_before),
         ("in_order", lambda: list(Job(loader_of(in_order=False, **WORKERS)).loader)),
         ("cycle", cycled),
+        ("another thread", in_a_thread),
         ("two of its iterators", lambda: list(zip(*[Job(loader_of()).loader] * 2, strict=True))),
         ("sampler did not repeat", resumed(by_own_counter, 2, sampler=Unseeded)),
         ("sampler did not repeat", resumed(by_own_counter, 5, sampler=Unseeded)),

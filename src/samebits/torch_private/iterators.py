@@ -149,12 +149,25 @@ def next_batch(iterator: Any) -> Any:
     return batch
 
 
-def feed(iterator: Any, indices: Iterator[Any], first_worker: int) -> None:
+def turn_to(iterator: Any, turns: int, stream_state: Any) -> list[int]:
+    """Pass over the turns of some workers. Returns the order in which those that are at work come next."""
+    if stream_state is not None:  # torchdata would ask those that had ended again
+        for key, worker in stream_state["_snapshot"]["_worker_snapshots"].items():
+            if worker["fetcher_state"]["fetcher_ended"]:
+                _retire(iterator, int(key.removeprefix("worker_")))
+    order = [next(iterator._worker_queue_idx_cycle) for _ in range(turns + iterator._num_workers)][turns:]
+    return [worker for worker in order if iterator._workers_status[worker]]
+
+
+def _retire(iterator: Any, worker: int) -> None:
+    iterator._workers_status[worker] = False
+    iterator._persistent_workers = True  # else it would not be told to end with the others
+
+
+def feed(iterator: Any, indices: Iterator[Any]) -> None:
     """Give indices to an iterator whose sampler had none."""
     iterator._sampler_iter = indices
     if iterator._num_workers:
-        for _ in range(first_worker):
-            next(iterator._worker_queue_idx_cycle)
         for _ in range(iterator._prefetch_factor * iterator._num_workers):
             iterator._try_put_index()
 

@@ -127,14 +127,14 @@ class Epoch:
             return self._replay_stream()
         iterator = self._new_iterator([], torchdata_state)
         indices = self.replay_sampler()
-        if self._is_stream and self.is_exhausted:
-            return iterator
-        # torchdata has put its workers in phase if it was given a state.
-        turn = self._turn() if torchdata_state is None else 0
         if self.loader.num_workers:
-            first = turn if torchdata_state is None else iterators.last_worker(iterator) + 1
-            indices = itertools.chain(self._crew.with_states(indices, first), indices)
-        iterators.feed(iterator, indices, turn)
+            # torchdata has put its workers in phase if it was given a state.
+            turn = self._turn() if torchdata_state is None else 0
+            order = iterators.turn_to(iterator, turn, torchdata_state if self._is_stream else None)
+            indices = itertools.chain(self._crew.with_states(indices, order), indices)
+        iterators.feed(iterator, indices)
+        if self._is_stream and self.is_exhausted and self.loader.num_workers:
+            _next(iterator)  # their states are as of the last batch
         return iterator
 
     def replay_sampler(self) -> Any:

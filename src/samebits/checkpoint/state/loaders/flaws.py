@@ -25,6 +25,10 @@ CYCLE = (
     "Use a generator that says `while True: yield from loader`"
 )
 TWO_ITERATORS = "two of its iterators are in use at once, and only one is saved. Give each a DataLoader of its own"
+OTHER_THREAD = (
+    "another thread fetches its batches, and those that it has fetched ahead would be skipped. "
+    "Iterate over it in the thread that saves, and prefetch with num_workers"
+)
 RARE_SNAPSHOTS = "its dataset's state is not taken at every batch. Leave snapshot_every_n_steps at 1"
 CHANGED = (
     "{what} changed since the save, so it goes on at the same share of the epoch, and may repeat or miss samples. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from typing import Any
 
@@ -11,23 +12,24 @@ from . import flaws, loops
 from .chance import Chance
 from .epoch import Context, Epoch, has_stateful_dataset, is_stream, saves_dataset
 from .memory import Memory
-from .passes import Pass, digests_of
+from .passes import Pass, Seat, digests_of
 from .restoring import Restore
 from .shapes import shape_of
 from .tape import END
-from .verdict import Verdict
+from .verdict import OVER, Verdict
 
 
 class FollowedIterator(Facade):
     def __init__(self, loader: Loader, follower: Follower) -> None:
         self.follower = follower
         self.current: Pass | None = None
+        self.resumed: Restore | None = None  # until the first batch after it
         super().__init__(loader)
 
     def begin(self, loader: Loader) -> None:
         # As they are now: a wrapper of __iter__ may have changed the settings for the length of this call.
         self.settings, self.site = iterators.copy_of(loader), loops.site()
-        self.loader = weakref.ref(loader)
+        self.loader, self.seat = weakref.ref(loader), Seat(self.site)
         self.follower.begin(self)
 
     def fetch(self) -> Any:
@@ -35,6 +37,11 @@ class FollowedIterator(Facade):
         if batch is END:
             raise StopIteration
         return batch
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "state_dict" and iterators.is_stateful(self.settings):  # the program may ask torchdata too
+            self.follower.open(self)
+        return super().__getattr__(name)
 
 
 class Follower:
@@ -67,12 +74,14 @@ class Follower:
             self._restored.is_saved_again = True
         current = self._current(loader)
         facade = current.facade() if current else None
-        is_between_streams = is_stream(loader) and not (current and current.is_open(loader))
+        is_open = current is not None and current.is_open(loader)
+        if current and is_open and current.thread != threading.get_ident():
+            self.warn(flaws.OTHER_THREAD)
         return {
             "shape": shape_of(loader),
             "flaw": self._missed,
             "generators": generators,
-            "memory": self._context.memory.changes(with_indices=is_between_streams),
+            "memory": self._context.memory.changes(with_indices=is_stream(loader) and not is_open),
             "standing": current and vars(current.standing(loader)),
             "epoch": current and current.epoch.state(None if facade is None else facade.inner),
         }
@@ -110,7 +119,7 @@ class Follower:
             last, facade.inner = restore.finish(facade.settings)
             self._begin_epoch(facade, last)
 
-    def _begin_epoch(self, facade: FollowedIterator, last: Epoch | None) -> None:
+    def _begin_epoch(self, facade: FollowedIterator, last: Epoch | None) -> Pass:
         beginning = digests_of(self._context.chance.states(with_devices=True))
         epoch = Epoch(facade.settings, self._context)
         if facade.inner is not None and last is not None and facade.settings.persistent_workers:
@@ -118,40 +127,41 @@ class Follower:
         else:
             facade.inner = epoch.begin()
         previous = (last.delivered, last.is_exhausted) if last else None
-        self._add(facade, Pass(epoch, facade, facade.site, beginning, previous))
+        return self._add(facade, Pass(epoch, facade, facade.site, facade.seat, beginning, previous))
 
-    def _add(self, facade: FollowedIterator, begun: Pass) -> None:
+    def _add(self, facade: FollowedIterator, begun: Pass, resumed: Restore | None = None) -> Pass:
         others = (other for other in self._passes if other.facade() is not None and other.facade() is not facade)
         self._passes = [*others, begun]
-        facade.current = begun
+        facade.current, facade.resumed = begun, resumed
+        return begun
 
     def fetch(self, facade: FollowedIterator) -> Any:
         """A batch, or END."""
-        current = facade.current
-        if current is None:
-            return self._fetch_first(facade)
+        current = self.open(facade)
         if self._passes and current is not self._passes[-1]:
             self._switch_to(current, facade.loader())
-        return current.next(facade.inner)
+        restore, facade.resumed = facade.resumed, None
+        batch = current.next(facade.inner)
+        if batch is not END or restore is None or not restore.wants_next_epoch():
+            return batch
+        last, facade.inner = restore.move_on(facade.settings, current.epoch, facade.inner)
+        return self._begin_epoch(facade, last).next(facade.inner)
 
     def _switch_to(self, current: Pass, loader: Loader | None) -> None:
         if loader is not None and self._passes[-1].is_open(loader) and not current.epoch.is_exhausted:
             self.warn(flaws.TWO_ITERATORS)
         self._passes = [*(other for other in self._passes if other is not current), current]
 
-    def _fetch_first(self, facade: FollowedIterator) -> Any:
-        """After a restore, which may have come before or after iter(loader)."""
+    def open(self, facade: FollowedIterator) -> Pass:
+        """A restore takes effect only now, as it may have come before or after iter(loader)."""
+        if facade.current is not None:
+            return facade.current
         restore, self._restore = self._restore, None
-        if restore is None or restore.standing is None or not restore.can_go_on():
+        if restore is None or restore.standing is None or restore.standing.status == OVER:
             last, facade.inner = restore.finish(facade.settings) if restore else (None, None)
-            self._begin_epoch(facade, last)
-            return self.fetch(facade)
-        self._restored, standing = restore, restore.standing
+            return self._begin_epoch(facade, last)
+        self._restored = restore
         epoch, facade.inner = restore.go_on(facade.settings)
-        self._add(facade, Pass(epoch, facade, restore.site_for(facade.site), standing.beginning, standing.previous))
-        batch = self.fetch(facade)
-        if batch is not END or not restore.wants_next_epoch():
-            return batch
-        last, facade.inner = restore.move_on(facade.settings, epoch, facade.inner)
-        self._begin_epoch(facade, last)
-        return self.fetch(facade)
+        site, standing = restore.site_for(facade.site), restore.standing
+        resumed = Pass(epoch, facade, site, facade.seat, standing.beginning, standing.previous)
+        return self._add(facade, resumed, restore)

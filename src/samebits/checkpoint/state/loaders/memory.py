@@ -28,7 +28,7 @@ class Memory:
     def read(self, with_indices: bool) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for path, owner in self._owners.items():
-            is_dataset = isinstance(owner, Dataset)  # its other numbers may describe caches and open files
+            is_dataset = path.startswith("dataset")  # its other numbers may describe caches and open files
             has_indices = not is_stock(owner) and (not is_dataset or isinstance(owner, IterableDataset))
             for name, value in vars(owner).items():
                 if value is None or type(value) in (int, float):  # not flags, which may say that a cache is filled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 import zlib
 from typing import Any, ClassVar
@@ -17,28 +18,42 @@ from .shapes import batches_in
 from .verdict import HELD, LEFT, OVER, STOPPED, Standing
 
 
-class Pass:
-    _newest: ClassVar[weakref.ref[Pass] | None] = None  # of any loader
+class Seat:
+    """A loader's place among those that one call begins together, as zip() does."""
 
+    last: ClassVar[Seat | None] = None  # of any loader, unless a batch was fetched since
+
+    def __init__(self, site: Site) -> None:
+        self._call = site.call
+        last, Seat.last = Seat.last, self
+        self.row: list[weakref.ref[Pass] | None] = last.row if last and last._call == site.call else []
+        self.index = len(self.row)
+        self.row.append(None)
+
+
+class Pass:
     def __init__(
-        self, epoch: Epoch, facade: Facade, site: Site, beginning: dict[str, int], previous: tuple[int, bool] | None
+        self,
+        epoch: Epoch,
+        facade: Facade,
+        site: Site,
+        seat: Seat,
+        beginning: dict[str, int],
+        previous: tuple[int, bool] | None,
     ) -> None:
         self.epoch, self.facade, self.site = epoch, weakref.ref(facade), site
-        self._beginning, self._previous = beginning, previous
+        self._seat, self._beginning, self._previous = seat, beginning, previous
         self._trains = torch.is_grad_enabled()
         self._length = batches_in(epoch.loader)
         self._expects_batches: bool | None = None
-        self._zipped = [weakref.ref(self)]
-        newest = Pass._newest and Pass._newest()
-        if newest and newest.site.call == site.call and newest.epoch.loader.sampler is not epoch.loader.sampler:
-            self._zipped = newest._zipped
-            self._zipped.append(weakref.ref(self))
-        Pass._newest = weakref.ref(self)
+        self.thread = threading.get_ident()  # that fetches
+        seat.row[seat.index] = weakref.ref(self)
 
     def next(self, iterator: Any) -> Any:
         """A batch, or END."""
         if self._expects_batches is None:
-            self._expects_batches, Pass._newest = expects_a_batch(), None
+            self._expects_batches, Seat.last = expects_a_batch(), None
+            self.thread = threading.get_ident()
         return self.epoch.next(iterator)
 
     def is_open(self, loader: Loader) -> bool:
@@ -69,7 +84,7 @@ class Pass:
         return self._length is not None and self.epoch.delivered >= self._length
 
     def _is_asked_again(self) -> bool | None:
-        zipped = [other for ref in self._zipped if (other := ref())]
+        zipped = [other for ref in self._seat.row if ref and (other := ref())]
         ends = [index for index, other in enumerate(zipped) if other._is_at_end()]
         if len(zipped) > 1 and ends:  # zip asks each in turn, until one has no more
             return zipped.index(self) <= ends[0]

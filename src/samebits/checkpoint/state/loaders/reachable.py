@@ -16,7 +16,8 @@ from ..generators import is_generator
 
 Getter = Callable[[], Any]  # not the generator itself, which its holder may replace
 
-_MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 3000, 10, 500
+_MAX_PARTS, _MAX_DEPTH = 10_000, 12
+_FEW_ITEMS, _MAX_ITEMS = 16, 500
 _BARREN = (str, bytes, int, float, types.NoneType, types.ModuleType, torch.Tensor, DataLoader)
 
 
@@ -24,17 +25,22 @@ def generators_in(roots: Mapping[str, object]) -> dict[str, Getter]:
     """By a path that is the same in each process."""
     found: dict[str, Getter] = {}
     seen: set[int] = set()
-    queue = deque((name, functools.partial(roots.get, name), 0) for name in roots)
-    while queue and len(seen) < _MAX_OBJECTS:
-        path, getter, depth = queue.popleft()
+    first: deque[tuple[str, Getter, int]] = deque((name, functools.partial(roots.get, name), 0) for name in roots)
+    later: deque[tuple[str, Getter, int]] = deque()  # so that lists of samples do not use up the walk
+    budget = _MAX_PARTS
+    while first or later:
+        path, getter, depth = (first or later).popleft()
         value = getter()
         if isinstance(value, _BARREN) or id(value) in seen:
             continue
         seen.add(id(value))
         if is_generator(value):
             found[path] = getter
-        elif depth < _MAX_DEPTH:
-            queue.extend((f"{path}.{name}", inner, depth + 1) for name, inner in _parts(value))
+        elif depth < _MAX_DEPTH and budget > 0:
+            parts = [(f"{path}.{name}", inner, depth + 1) for name, inner in _parts(value)]
+            is_bulky = isinstance(value, dict | list | tuple) and len(parts) > _FEW_ITEMS
+            (later if is_bulky else first).extend(parts)
+            budget -= len(parts)
     return found
 
 

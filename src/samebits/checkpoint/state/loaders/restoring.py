@@ -12,17 +12,17 @@ from .epoch import Context, Epoch, has_stock_sampler, is_stream, saves_dataset
 from .loops import Site
 from .memory import differences, indices_in
 from .passes import digests_of
-from .shapes import batches_in, same_share, shape_of
+from .shapes import RANKS, batches_in, same_share, shape_of
 from .tape import END, first_states
-from .verdict import HELD, OVER, STOPPED, Standing, Verdict, decide, skips_the_rest
+from .verdict import HELD, STOPPED, Standing, Verdict, decide, skips_the_rest
 
 
 class Restore:
     def __init__(self, loader: Loader, context: Context, state: dict[str, Any], same_world: bool) -> None:
         self._context = context
-        changed = [*differences(shape_of(loader), state["shape"]), *([] if same_world else ["the number of ranks"])]
+        changed = differences(shape_of(loader), state["shape"]).keys() - {RANKS} | (set() if same_world else {RANKS})
         if changed:
-            context.warn(flaws.CHANGED.format(what=" and ".join(changed)))
+            context.warn(flaws.CHANGED.format(what=" and ".join(sorted(changed))))
             state = _adapted(state, loader, same_world)
         if state["flaw"]:
             context.warn(state["flaw"])
@@ -61,9 +61,6 @@ class Restore:
         now = digests_of(self._context.chance.states(with_devices=True))
         seeded = (name for name in self._state["generators"] if now.get(name, -1) == standing.beginning.get(name))
         self._context.chance.set({name: self._state["generators"][name] for name in seeded})
-
-    def can_go_on(self) -> bool:
-        return self.standing is not None and self.standing.status != OVER
 
     def site_for(self, site: Site) -> Site:
         """An iterator that was made before the restore has seen none of the restored counters."""

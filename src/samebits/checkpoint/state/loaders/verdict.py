@@ -47,7 +47,9 @@ def decide(saved: Standing, site: Site, has_later_sampler_epoch: bool, retries: 
         return Verdict.NEXT
     if saved.status == LEFT:
         counter = site.loop_counter or ""
-        is_same_round = counter in saved.counters.keys() - retries and saved.counters[counter] == site.counters.get(counter)
+        is_same_round = counter in saved.counters.keys() - retries and saved.counters[counter] == site.counters.get(
+            counter
+        )
         return Verdict.GO_ON if is_same_round and not is_elsewhere else Verdict.NEXT
     if saved.status == STOPPED and is_elsewhere and (saved.is_for_loop or saved.delivered <= 1):
         return Verdict.NEXT  # it was another loop, or a look at one batch

@@ -49,11 +49,10 @@ class Crew:
         if self._arrived[worker]:
             self.reports[worker] = self.reports[worker] | self._arrived[worker].popleft()
 
-    def with_states(self, indices: Iterator[Any], first_worker: int) -> Iterator[Any]:
+    def with_states(self, indices: Iterator[Any], order: Sequence[int]) -> Iterator[Any]:
         """Send each worker its saved states with its first indices."""
-        size = len(self.reports)
-        for turn, index in enumerate(itertools.islice(indices, size), first_worker):
-            yield _Parcel(_restore, self._unsent.pop(turn % size, {}), index)
+        for worker, index in zip(order, indices, strict=False):
+            yield _Parcel(_restore, self._unsent.pop(worker, {}), index)
 
     def roll_call(self, worker: int, message: object) -> object:
         """Between two epochs. The worker has then done all that it was given, delivered or not."""
