@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import threading
@@ -94,6 +95,15 @@ class _Request(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def setup(self):
+        if tls := self.server.bucket.tls:
+            self.request = tls.wrap_socket(self.request, server_side=True, do_handshake_on_connect=False)
+        super().setup()
+
+    def finish(self):
+        super().finish()
+        self.request.close()
+
     def serve(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.bucket.fault_for(f"{self.command} {self.path}")(self)
@@ -115,7 +125,7 @@ class _Request(BaseHTTPRequestHandler):
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def handle(self):
-        with contextlib.suppress(ConnectionError):  # the client gave up
+        with contextlib.suppress(ConnectionError, ssl.SSLError):  # the client gave up
             super().handle()
 
     def log_message(self, *_):
@@ -135,6 +145,7 @@ class Bucket:
     requests: list = field(default_factory=list)
     rules: list = field(default_factory=list)
     lock: object = field(default_factory=threading.Lock)
+    tls: object = None
 
     @property
     def url(self):
@@ -142,8 +153,19 @@ class Bucket:
 
     @property
     def options(self):
-        endpoint = f"http://127.0.0.1:{self.port}"
+        endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
         return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint, "client_kwargs": {"region_name": REGION}}
+
+    def secure(self, folder):
+        """From now on the proxy speaks TLS. Returns the path of its certificate."""
+        if not shutil.which("openssl"):
+            pytest.skip("needs openssl")
+        key, certificate = folder / "key.pem", folder / "certificate.pem"
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.tls.load_cert_chain(certificate, key)
+        return str(certificate)
 
     def inject(self, fault, pattern="", times=math.inf):
         """Into the next requests in whose line `pattern` is found. The first rule that fits wins."""

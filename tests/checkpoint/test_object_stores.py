@@ -200,10 +200,21 @@ def test_an_upload_whose_end_went_unheard_succeeds(s3, bucket):
     assert s3.read("data") == DATA
 
 
-def test_a_part_that_the_server_finds_damaged_is_sent_again(s3, bucket):
-    bucket.inject(answer(400, "BadDigest"), "partNumber=2", 1)  # as S3 would; rclone does not look
-    s3.write("data", [DATA])
-    assert s3.read("data") == DATA
+def test_an_upload_that_is_damaged_on_its_way_is_sent_again(s3, bucket):
+    for pattern, data in [("^PUT", b"abc"), ("partNumber=2", DATA)]:
+        rule = bucket.inject(faults.flip_upload, pattern, 1)
+        s3.write("data", [data])
+        assert (s3.read("data"), rule.hits) == (data, 1)
+
+
+def test_it_works_over_tls_with_a_trusted_certificate(bucket, tmp_path):
+    certificate = bucket.secure(tmp_path)
+    options = {**bucket.options, "session": shared_session()}
+    assert "CERTIFICATE_VERIFY_FAILED" in str(failure_of(open_storage(bucket.url, options).entries))
+    storage = open_storage(bucket.url, {**options, "client_kwargs": {"verify": certificate}})
+    for data in (b"", b"abc", DATA):
+        storage.write("data", [data])
+        assert storage.read("data") == data
 
 
 def test_an_answer_that_is_cut_off_is_asked_for_again(s3, bucket):

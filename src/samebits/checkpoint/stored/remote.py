@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import errno
+import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +17,8 @@ from .driver import Driver, s3_answer
 PART_BYTES = 8 << 20
 MOST_PARTS = 10_000
 DEADLINE_SECONDS = 300.0  # for one request: botocore's timeouts miss a server that stops reading
-_SILENCE_SECONDS = 60
+# Since botocore 1.36, uploads over TLS would end in a trailer that many servers but Amazon's refuse.
+_S3_DEFAULTS = {"read_timeout": 60, "request_checksum_calculation": "when_required"}
 _GAP_BYTES = 1 << 20  # cheaper to read through than to make another request
 
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^@\s]+)(?=@)")
@@ -107,11 +110,13 @@ class _S3:
     """Nearly plain requests, because s3fs takes a missing bucket for a missing file, and cannot retry one part."""
 
     def __init__(self, driver: Driver) -> None:
+        from botocore.config import Config
+
         self._driver, self._files = driver, driver.files
         self._files.retries = 1  # or its attempts and botocore's would multiply ours
         self._files.max_concurrency = 1  # or it asks for the size first, and that answer does not say what is missing
         self._files.config_kwargs = {
-            "read_timeout": _SILENCE_SECONDS,
+            **{name: value for name, value in _S3_DEFAULTS.items() if name in Config.OPTION_DEFAULTS},
             **self._files.config_kwargs,
             "retries": {"mode": "standard", "total_max_attempts": 1},
         }
@@ -143,7 +148,7 @@ class _S3:
     def write(self, location: str, parts: list[list[memoryview]]) -> None:
         target = self._target(location)
         if len(parts) == 1:
-            self._driver.retried(lambda: self._call("put_object", Body=b"".join(parts[0]), **target))
+            self._driver.retried(lambda: self._call("put_object", **_body(parts[0]), **target))
             return
         try:
             self._upload(target, parts)
@@ -165,7 +170,7 @@ class _S3:
         proofs = ("ETag", f"Checksum{begun.get('ChecksumAlgorithm')}")
 
         def send(number: int) -> dict[str, Any]:
-            answer = self._call("upload_part", PartNumber=number, Body=b"".join(parts[number - 1]), **upload)
+            answer = self._call("upload_part", PartNumber=number, **_body(parts[number - 1]), **upload)
             return {"PartNumber": number, **{name: answer[name] for name in proofs if name in answer}}
 
         try:
@@ -247,6 +252,12 @@ class _AnyStore:
                 except FileNotFoundError as error:
                     raise OSError(f"the bucket {bucket} was not found") from error
             raise _AbsentError from None
+
+
+def _body(views: list[memoryview]) -> dict[str, bytes | str]:
+    """With MD5, the one proof of an undamaged upload that every server knows."""
+    data = b"".join(views)
+    return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 
 def _bucket_of(location: str) -> str | None:
