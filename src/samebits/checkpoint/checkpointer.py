@@ -219,9 +219,9 @@ def _tell(folder: Folder, manifest: Manifest, origin: Origin, passed_over: list[
         warnings.warn(" ".join((*passed_over, f"Restored {folder} instead.")), CheckpointWarning, stacklevel=3)
     if origin.varying and not origin.same_world:
         warnings.warn(
-            f"The resume will not be exact: {folder} was saved by {count(manifest.world_size, 'rank')}, not {team.size}, "
-            f"and they differed in {listed(sorted(origin.varying))}. Each rank has its own again, and new ranks have "
-            "rank 0's, except that they keep their generators.",
+            f"The resume may not be exact: {folder} was saved by {count(manifest.world_size, 'rank')}, not by "
+            f"{team.size}, and they differed in {listed(sorted(origin.varying))}. Each rank has its own again. New "
+            "ranks have rank 0's, but keep their generators.",
             CheckpointWarning,
             stacklevel=3,
         )

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from ..model.errors import CheckpointError, DamagedCheckpointError, SamebitsError
 from .state.values import as_bytes
 
-_Mine, _Answer = TypeVar("_Mine"), TypeVar("_Answer")
+_Mine = TypeVar("_Mine")
+_Answer = TypeVar("_Answer")
 
 
 class Team:

@@ -39,9 +39,7 @@ def verify_checkpoints(location: str) -> Report:
     sound = [entry for entry in found if not entry.damage]
     notes = []
     if unfinished := [str(folder) for folder in folders if folder.condition() is Condition.INCOMPLETE]:
-        notes.append(
-            f"Not complete, so never restored: {first_few(unfinished, _NAMED)}. A job is writing there, or was killed."
-        )
+        notes.append(f"Still being written, or left by a kill, and never restored: {first_few(unfinished, _NAMED)}.")
     if not found:
         verdict, summary = Verdict.INCONCLUSIVE, f"{storage.name_of()} holds no complete checkpoint of a Checkpointer."
         notes.append("Other checkpoints have no fingerprints. To compare two of those: samebits diff A B")

@@ -83,7 +83,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor or other value that differs between two records or two checkpoints; or one, or a file, that is damaged."""
+    """A tensor or other value that differs between two records or checkpoints; or a damaged value or file."""
 
     name: str
     summary: str

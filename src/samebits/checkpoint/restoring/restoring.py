@@ -94,7 +94,7 @@ class Restoring:
         return [name for name, writer in writers.items() if writer % self._team.size == self._team.rank]
 
     def _combine(self, reports: list[_Sums]) -> None:
-        """A box that is cut otherwise than it was saved has no sum in the manifest. The boxes of all ranks together do."""
+        """The manifest has no sum for a box that is cut otherwise than it was saved, but has one for all together."""
         doubtful = {number for report in reports for number, _, _, is_in_doubt in report if is_in_doubt}
         sums: dict[int, set[tuple[Box, int]]] = defaultdict(set)
         for number, box, keyed_sum, _ in (entry for report in reports for entry in report if entry[0] in doubtful):

@@ -56,7 +56,8 @@ def stage(
     damaged = [f for f, at in frames.items() if of_bytes(*itertools.islice(views, len(at))) != manifest.files[f].frame]
     boxes = [Local(t, item.shape, tuple(r.start for r in box)) for t, (item, box) in zip(tensors, wanted, strict=True)]
     sums = finish_sums(start_sums([(local.tensor, local.positions) for local in boxes]))
-    return [Staged(*want, *rest) for want, *rest in zip(wanted, tensors, sums, pieces, strict=True)], damaged
+    staged = zip(wanted, tensors, sums, pieces, strict=True)
+    return [Staged(item, box, tensor, total, piece) for (item, box), tensor, total, piece in staged], damaged
 
 
 def whole_box(item: Item) -> Box:

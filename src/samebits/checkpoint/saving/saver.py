@@ -98,7 +98,7 @@ class Saver:
         for slot in self._slots if self._has_tier else ():
             slot.sealed.wait()
         with self._freed:
-            free: _Slot = self._freed.wait_for(lambda: next((s for s in self._slots if s.is_idle), None))
+            free = self._freed.wait_for(lambda: [slot for slot in self._slots if slot.is_idle])[0]
         if self._has_tier:
             self._slots.sort(key=lambda slot: slot is free)
         return free

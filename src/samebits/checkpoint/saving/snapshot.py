@@ -124,6 +124,6 @@ def _describe(key: str, source: Local, keyed_sum: int) -> Item:
     is_held = tensor.numel() > 0 or 0 in source.whole
     shape = tuple(tensor.shape) if tensor.numel() else source.whole
     pieces = [Piece(as_text(keyed_sum), source.offsets if tensor.numel() else (0,) * len(shape), shape)] * is_held
-    order = () if tensor.is_contiguous() else tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    order = () if tensor.is_contiguous() else tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim]))
     dtype, device = dtype_name(tensor.dtype), tensor.device.type
     return Item(key, pieces, dtype, source.whole, device=device, order=order, placements=source.placements)

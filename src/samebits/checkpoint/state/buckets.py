@@ -46,9 +46,8 @@ class Buckets(Part):
         """By the name of the first weight in each. Users often give us the module within, so look everywhere."""
         if not (dist.is_available() and dist.is_initialized()):
             return {}
-        kinds = {
-            kind for kind in set(map(type, everything := gc.get_objects())) if issubclass(kind, DistributedDataParallel)
-        }
+        everything = gc.get_objects()
+        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, DistributedDataParallel)}
         found = {}
         for ddp in (value for value in everything if type(value) in kinds and hasattr(value, "reducer")):
             if names := [self.names[id(weight)] for weight in ddp.parameters() if id(weight) in self.names]:

@@ -95,19 +95,15 @@ class OptimizedWeights(Part):
     def fit(self, saved: Any, origin: Origin) -> None:
         live = self.capture()
         if saved["groups"] != live["groups"]:
-            refuse(
-                [
-                    f"the groups of {self._name} have {saved['groups']} weights in the checkpoint but {live['groups']} here"
-                ]
-            )
-        pairs = enumerate(zip(saved["names"], live["names"], saved["forms"], live["forms"], strict=True))
-        refuse(
-            [
-                f"weight {number} of {self._name} is {was or ''} {its_form} in the checkpoint but {now or ''} {our_form} here"
-                for number, (was, now, its_form, our_form) in pairs
-                if its_form != our_form or (was and now and was != now)
-            ]
-        )
+            sizes = f"{saved['groups']} weights in the checkpoint but {live['groups']} here"
+            refuse([f"the groups of {self._name} have {sizes}"])
+        changes = []
+        for number, names in enumerate(zip(saved["names"], live["names"], strict=True)):
+            forms = saved["forms"][number], live["forms"][number]
+            was, now = names if all(names) and names[0] != names[1] else forms
+            if was != now:
+                changes.append(f"weight {number} of {self._name} is {was} in the checkpoint but {now} here")
+        refuse(changes)
 
 
 class Settings:

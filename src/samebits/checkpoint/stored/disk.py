@@ -58,8 +58,8 @@ class DiskStorage:
         target = self.path_of(path)
         _make_folder(os.path.dirname(target))
         with open(target, "wb", buffering=0) as file:
-            for part in map(memoryview, parts):
-                _transfer(file.fileno(), part, len(part), file.write)
+            for part in parts:
+                _transfer(file.fileno(), memoryview(part), len(part), file.write)
             os.fsync(file.fileno())
         _sync_folder(os.path.dirname(target))
 
