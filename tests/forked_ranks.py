@@ -1,6 +1,6 @@
 """Checks the replicas guarantee on ranks forked from a process that has torch, which is far cheaper than torchrun."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import runpy
 import sys
@@ -37,18 +37,43 @@ def _rank(script, plan, rank, world, launch):
     from samebits.probe.sources.watch import Watch
 
     torch = sys.modules["torch"]
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", SAMEBITS_DEBUG="1")
+    os.environ.update(SAMEBITS_DEBUG="1")
     own = writer.Writer(plan)
     own.write_frame(writer.Frame.TORCH)
     tracer = hooks.attach(plan, own).tracer
     if tracer is not None:
         Watch(own).join(tracer, torch)
-    torch.distributed.init_process_group("gloo", f"file://{plan.folder}/store", rank=rank, world_size=world)
-    kept = runpy.run_path(script, {"launch": launch})
-    torch.distributed.barrier()
+    _as_rank(script, f"{plan.folder}/store", rank, world, {"launch": launch})
+
+
+def _as_rank(script, store, rank, world, variables):
+    torch = sys.modules["torch"]
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
+    kept = runpy.run_path(script, variables)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     os._exit(0 if kept else 1)
+
+
+def run_ranks(folder, source, world, **variables):
+    """Without the probe. The script does its own asserting, and `folder` and `variables` become its globals."""
+    script = folder / f"job-{len(list(folder.glob('job-*.py')))}.py"
+    script.write_text(PRELUDE + textwrap.dedent(source).lstrip("\n"))
+    context = multiprocessing.get_context("forkserver")
+    jobs = [(str(script), f"{script}.store", rank, world, {"folder": folder, **variables}) for rank in range(world)]
+    ranks = [context.Process(target=_as_rank, args=job) for job in jobs]
+    for process in ranks:
+        process.start()
+    try:
+        while running := [process.sentinel for process in ranks if process.exitcode is None]:
+            multiprocessing.connection.wait(running)
+            assert not any(process.exitcode for process in ranks)
+    finally:
+        for process in ranks:
+            process.kill()
 
 
 class ForkedLauncher:

@@ -77,6 +77,7 @@ class Checkpointer:
         self._holdings = Holdings(state, self._before_step if lazy else None)
         self._retention = Retention(keep)
         self._started: _Started | None = None
+        self.restored_from: str | None = None  # the folder that restore() took last
         self._saves, self._is_closed, self._process = 0, False, os.getpid()
 
     def restore(self, source: int | str | os.PathLike[str] | None = None, *, partial: bool = False) -> int:
@@ -108,6 +109,7 @@ class Checkpointer:
                 raise type(error)(f"{folder} {verb}: {error}") from error.__cause__
             else:
                 started.saver.keep_only(folder)
+                self.restored_from = str(folder)
                 _tell(folder, manifest, origin, passed_over, started.team)
                 return manifest.step
         if passed_over:

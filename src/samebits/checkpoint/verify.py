@@ -48,7 +48,8 @@ def verify_checkpoints(location: str) -> Report:
         summary = f"{count(len(found), 'checkpoint')} in {storage.name_of()}, and every byte is as it was saved."
     else:
         verdict, damaged = Verdict.FAULTY, len(found) - len(sound)
-        summary = f"{damaged} of {count(len(found), 'checkpoint')} in {storage.name_of()} {'is' if damaged == 1 else 'are'} damaged."
+        verb = "is" if damaged == 1 else "are"
+        summary = f"{damaged} of {count(len(found), 'checkpoint')} in {storage.name_of()} {verb} damaged."
     return Report(
         guarantee=None,
         verdict=verdict,

@@ -14,8 +14,9 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OUR_PACKAGES = ("samebits", "_samebits_probe")
 _WRAPPERS = ("intercept", "pins", "probe.resume", "probe.sources", "probe.timing", "probe.tracer", "torch_private")
 _MAX_LINES = 4
-# By the beginnings of their modules' names. Outer ones first: the Transformers trainer runs on Accelerate.
+# By the beginnings of their modules' names. The first that fits counts: the Transformers trainer runs on Accelerate.
 _FRAMEWORKS = {
+    "samebits": ("samebits.checkpoint.checkpointer",),
     "transformers": ("transformers.trainer",),
     "lightning": ("lightning.pytorch", "pytorch_lightning"),
     "accelerate": ("accelerate.accelerator",),

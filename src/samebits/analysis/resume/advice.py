@@ -44,6 +44,28 @@ _GENERATORS = {
     "NumPy's": "numpy.random.get_state(), and call numpy.random.set_state()",
     "Python's": "random.getstate(), and call random.setstate()",
 }
+# What a Checkpointer must be given, so as to keep each part. Empty if nothing.
+_TO_GIVE = {
+    Part.WEIGHTS: "the module",
+    Part.BUFFERS: "the module",
+    Part.MODULE_ATTRIBUTE: "the module, with this as a buffer or in get_extra_state()",
+    Part.OPTIMIZER: "the optimizer",
+    Part.SETTINGS: "the optimizer and its scheduler, and save after scheduler.step()",
+    Part.SCHEDULER: "the scheduler, and save after its step()",
+    Part.SCALER: "the scaler",
+    Part.GENERATOR: "the generator",
+    Part.GRADIENTS: "",
+    Part.BUCKETS: "",
+    Part.SAMPLER: "the DataLoader",
+    Part.BATCHES: "the DataLoader",
+    Part.POSITION: "the DataLoader, or a dict that holds the position",
+    Part.ATTRIBUTE: "a dict that holds this, or an object with state_dict()",
+    Part.VARIABLE: "a dict that holds this",
+}
+_RESTORE_LAST = (
+    "Call save() at the end of a step, and restore() as the last thing before the loop: what the program draws, builds "
+    "or sets after that counts. A CheckpointWarning in the job's output may say more."
+)
 _PRIVATE_GENERATOR = "its state (get_state(), getstate() or bit_generator.state), and set it"
 # By framework and cause. The key "" is for the user's own objects.
 _IN_FRAMEWORK = {
@@ -88,6 +110,7 @@ _IN_FRAMEWORK = {
     },
 }
 _HOW_TO_RESUME = {
+    "samebits": "With a Checkpointer none are needed: have the job call restore(), and go on from the step it returns.",
     "lightning": "Have it pass that path to trainer.fit(ckpt_path=...).",
     "transformers": "Have it pass that path to trainer.train(resume_from_checkpoint=...).",
     "accelerate": "Have it pass that path to accelerator.load_state().",
@@ -99,6 +122,20 @@ SAVE_SOONER = (
 
 
 def advice_for(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
+    """A framework's loop has a way of its own to resume, which a Checkpointer would not be part of."""
+    give = _TO_GIVE[mismatch.part]
+    if mismatch.part is Part.GENERATOR and mismatch.holder.partition(" ")[0] in _GENERATORS:
+        give = ""
+    if checkpoint.framework == "samebits":
+        return f"Give the Checkpointer {give}. {_RESTORE_LAST}" if give else _RESTORE_LAST
+    by_hand = _by_hand(mismatch, cause, checkpoint)
+    if checkpoint.framework in ("lightning", "transformers"):
+        return f"{by_hand} In a loop of your own, samebits.Checkpointer does this for you."
+    keeps = f"if you give it {give}" if give else "by itself"
+    return f"Save and resume with samebits.Checkpointer, which keeps this {keeps}. Or, by hand: {by_hand}"
+
+
+def _by_hand(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
     is_own = mismatch.part in (Part.ATTRIBUTE, Part.VARIABLE, Part.MODULE_ATTRIBUTE)
     if advice := _IN_FRAMEWORK.get(checkpoint.framework or "", {}).get("" if is_own else cause):
         return advice

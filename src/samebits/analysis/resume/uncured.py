@@ -16,7 +16,8 @@ _LISTED = 6
 _NOT_PROVED = Fix("Not proved: this is plain to see, but no run in which it was put right agreed.")
 _OUT_OF_REACH = (
     "Look for state that cannot be put back from outside: an iterator or a Python generator that is under way, a "
-    "closure, a loader's workers, a library's own objects, files that the job appends to."
+    "closure, a loader's workers, a library's own objects, files that the job appends to. "
+    "samebits.Checkpointer can put back a DataLoader's epoch and its workers' generators."
 )
 _BOUNDS = (
     "Look at the loop's bounds: go on from the epoch or step after the saved one, and end where a whole run would."

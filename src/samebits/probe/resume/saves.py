@@ -1,4 +1,4 @@
-"""Notes the saves and loads of torch, safetensors and DCP, and the other files that may be part of a checkpoint."""
+"""Notes the saves and loads of torch, safetensors, DCP and Checkpointer, and other files that may be a checkpoint's."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ class Saves:
         wrap_function(torch, "load", self._noting(Act.LOAD, 0, "f"))
         when_imported("safetensors.torch", self._wrap_safetensors)
         when_imported("torch.distributed.checkpoint", self._wrap_dcp)
+        when_imported("samebits.checkpoint.checkpointer", self._wrap_checkpointer)
         wrap_method(torch.nn.Module, "state_dict", self._snapshot)
         wrap_method(torch.optim.Optimizer, "state_dict", self._snapshot)
         sys.addaudithook(self._on_event)
@@ -47,6 +48,18 @@ class Saves:
     def _wrap_dcp(self, module: Any) -> None:
         for name, act in (("save", Act.SAVE), ("async_save", Act.SNAPSHOT), ("load", Act.LOAD)):
             wrap_function(module, name, self._noting(act, sys.maxsize, "checkpoint_id"))
+
+    def _wrap_checkpointer(self, module: Any) -> None:
+        """Its saves show as those of any saver in the background do, but our own reading of files is not noted."""
+
+        def restore(original: Callable[..., Any], checkpointer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self._log.muted():
+                done = original(checkpointer, *args, **kwargs)
+            if checkpointer.restored_from is not None:
+                self._note(Act.LOAD, _path_of(checkpointer.restored_from))
+            return done
+
+        wrap_method(module.Checkpointer, "restore", restore)
 
     def _noting(self, act: Act, position: int, keyword: str) -> Around:
         def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
