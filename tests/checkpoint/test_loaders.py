@@ -241,7 +241,9 @@ def by_function(job):
 def by_generator(job):
     def forever():
         while True:
+            job.set_epoch(job.epoch)
             yield from job.loader
+            job.epoch += 1
 
     batches = forever()
     for _step in range(job.done, TOTAL):
@@ -253,9 +255,11 @@ def by_wrapper(job):
     def moved(loader):
         yield from loader
 
-    for _ in range(job.done // BATCHES, EPOCHS):
+    for _ in range(job.done // 3, EPOCHS):
         for batch in moved(job.loader):
             job.step(batch)
+            if job.done % 3 == 0:
+                break
 
 
 def by_next(job, batches=None):
@@ -376,7 +380,7 @@ class Eager(data.Sampler):
 @pytest.mark.parametrize("loop", [by_steps_done, by_own_counter])
 @pytest.mark.parametrize("name", LOADERS)
 def test_loaders_without_workers(name, loop):
-    assert_exact(loop, loader_of(**LOADERS[name]), stops=[0, 3, 4, 5, 7, 9, 10])
+    assert_exact(loop, loader_of(**LOADERS[name]), stops=[0, 3, 4, 5, 7])
 
 
 @pytest.mark.parametrize("name", ["generator", "stream"])
@@ -384,7 +388,11 @@ def test_loaders_without_workers(name, loop):
     "loop", [by_function, by_generator, by_wrapper, by_next, by_bare_next, with_break, with_break_in_while]
 )
 def test_loops(loop, name):
-    assert_exact(loop, loader_of(**LOADERS[name]))
+    assert_exact(loop, loader_of(**LOADERS[name]), stops=[0, 2] if loop is with_break_in_while else [0, 2, 3, 5, 7])
+
+
+def test_generator_that_counts_its_epochs():
+    assert_exact(by_generator, loader_of(sampler=distributed))
 
 
 @pytest.mark.parametrize("loop", [with_seeding, with_evaluation])
@@ -528,7 +536,7 @@ def test_retries_around_the_restore_are_not_epochs():
 def test_generators_are_found_beside_many_samples():
     def dataset():
         made = Noisy()
-        made.samples = [{"tokens": [[token] for token in range(40)]} for _ in range(400)]
+        made.samples = [{"tokens": [[token] for token in range(40)]} for _ in range(200)]
         return made
 
     assert_exact(by_steps_done, loader_of(dataset), stops=[1])

@@ -162,6 +162,6 @@ class Follower:
             return self._begin_epoch(facade, last)
         self._restored = restore
         epoch, facade.inner = restore.go_on(facade.settings)
-        site, standing = restore.site_for(facade.site), restore.standing
+        site, standing = restore.site_for(facade.site, restore.standing), restore.standing
         resumed = Pass(epoch, facade, site, facade.seat, standing.beginning, standing.previous)
         return self._add(facade, resumed, restore)

@@ -31,6 +31,14 @@ class Site:
     is_for_loop: bool  # whether the iterator ends with a for statement
     is_cycled: bool
     has_source: bool
+    step_counters: frozenset[str] = frozenset()  # that were seen to go up while the iterator was in use
+
+    def steps_seen(self) -> list[str]:
+        """The step counters, with those that have gone up since."""
+        if self.counters.keys() <= {*self.epoch_counters, *self.step_counters}:
+            return sorted(self.step_counters)
+        risen = {name for name, value in running_counters().items() if value > self.counters.get(name, value)}
+        return sorted(self.step_counters | risen.difference(self.epoch_counters))
 
     def is_loop_running(self) -> bool:
         if self.loop is None:
@@ -43,6 +51,8 @@ def site() -> Site:
     frames = _users_frames()
     if not frames:
         return Site("", (0, 0), {}, [], None, None, False, False, True)
+    while len(frames) > 1 and _only_passes_batches_on(frames[0], frames[1]):
+        del frames[0]
     nearest, statements = frames[0], _statements(frames[0])
     is_for_loop = bool(statements) and isinstance(statements[-1], _FOR)
     counters: dict[str, int] = {}
@@ -58,7 +68,7 @@ def site() -> Site:
             loop = frame.f_code, _lines(loops[-1])
             target = getattr(loops[-1], "target", None)
             loop_counter = _key(frame, target.id) if isinstance(target, ast.Name) else None
-        is_past_generator |= bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+        is_past_generator |= _is_generator(frame)
     return Site(
         place=_key(nearest, linecache.getline(nearest.f_code.co_filename, nearest.f_lineno or 0).strip()),
         call=(id(nearest), nearest.f_lasti),
@@ -72,9 +82,22 @@ def site() -> Site:
     )
 
 
-def running_counters() -> set[str]:
+def _only_passes_batches_on(frame: FrameType, caller: FrameType) -> bool:
+    """Whether it is a generator for one pass, which the caller's for statement has made."""
+    statements, name = _statements(caller), frame.f_code.co_name
+    if not (_is_generator(frame) and not _loops(frame) and statements and isinstance(statements[-1], _FOR)):
+        return False
+    return name == "__iter__" or any(_callee(call) == name for call in _calls(statements))
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def running_counters() -> dict[str, int]:
     """The targets of the loops around this call."""
-    return {_key(frame, name) for frame in _users_frames() for name in _targets(_loops(frame))}
+    found = ((frame, _integers(frame, _targets(_loops(frame)))) for frame in reversed(_users_frames()))
+    return {_key(frame, name): value for frame, values in found for name, value in values.items()}
 
 
 def expects_a_batch() -> bool:

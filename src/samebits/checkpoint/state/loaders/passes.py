@@ -70,6 +70,7 @@ class Pass:
             place=site.place,
             is_for_loop=site.is_for_loop,
             counters=site.counters,
+            step_counters=site.steps_seen(),
             beginning=self._beginning,
         )
 

@@ -14,7 +14,7 @@ from .memory import differences, indices_in
 from .passes import digests_of
 from .shapes import RANKS, batches_in, same_share, shape_of
 from .tape import END, first_states
-from .verdict import HELD, STOPPED, Standing, Verdict, decide, skips_the_rest
+from .verdict import HELD, STOPPED, Standing, Verdict, decide, risen_counters, skips_the_rest
 
 
 class Restore:
@@ -34,7 +34,7 @@ class Restore:
         context.chance.set({path: saved for path, saved in state["generators"].items() if path not in GLOBAL})
         self._memory_at_load, self._sampler_epoch = context.memory.read(with_indices=True), context.memory.epoch()
         self._verdict: Verdict | None = None  # stays so if the iterator is older than the restore
-        self._retries = loops.running_counters()
+        self._retries = set(loops.running_counters())
         self._site: Site | None = None
         self._found: States = {}  # as the program left the generators
         self._set_by_program: dict[str, Any] = {}
@@ -62,11 +62,12 @@ class Restore:
         seeded = (name for name in self._state["generators"] if now.get(name, -1) == standing.beginning.get(name))
         self._context.chance.set({name: self._state["generators"][name] for name in seeded})
 
-    def site_for(self, site: Site) -> Site:
-        """An iterator that was made before the restore has seen none of the restored counters."""
-        if self._verdict is None and self.standing is not None:
-            return dataclasses.replace(site, counters=self.standing.counters)
-        return site
+    def site_for(self, site: Site, standing: Standing) -> Site:
+        """With what the saved epoch knew about the loop."""
+        steps = frozenset(standing.step_counters) | risen_counters(standing, site)
+        # An iterator that was made before the restore has seen none of the restored counters.
+        counters = standing.counters if self._verdict is None else site.counters
+        return dataclasses.replace(site, counters=counters, step_counters=steps)
 
     def go_on(self, loader: Loader) -> tuple[Epoch, Any]:
         """The saved epoch and its iterator. Leaves the generators as it found them."""

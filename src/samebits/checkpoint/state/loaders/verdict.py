@@ -26,6 +26,7 @@ class Standing:
     place: str
     is_for_loop: bool
     counters: dict[str, int]
+    step_counters: list[str]
     beginning: dict[str, int]  # digests of the generators' states at iter()
 
     @property
@@ -41,7 +42,7 @@ class Verdict(Enum):
 
 def decide(saved: Standing, site: Site, has_later_sampler_epoch: bool, retries: set[str]) -> Verdict:
     """`retries` are the counters of loops around the restore, which count attempts and not epochs."""
-    risen = {name for name, value in site.counters.items() if value > saved.counters.get(name, value)} - retries
+    risen = risen_counters(saved, site) - retries - set(saved.step_counters)
     is_elsewhere = site.place != saved.place
     if saved.status == OVER or not risen.isdisjoint(site.epoch_counters):
         return Verdict.NEXT
@@ -56,6 +57,10 @@ def decide(saved: Standing, site: Site, has_later_sampler_epoch: bool, retries: 
     if not (risen or has_later_sampler_epoch):
         return Verdict.GO_ON
     return Verdict.NEXT if saved.is_at_end else Verdict.GO_ON_IF_ANY  # in mid-epoch, these may well count steps
+
+
+def risen_counters(saved: Standing, site: Site) -> set[str]:
+    return {name for name, value in site.counters.items() if value > saved.counters.get(name, value)}
 
 
 def skips_the_rest(saved: Standing) -> bool:
