@@ -10,12 +10,15 @@ import textwrap
 import traceback
 import types
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import command_line
 import pytest
+import torch
 from checkpoint import s3_server as faults
 from checkpoint.s3_server import KEY, PATIENCE_SECONDS, SECRET, answer, bucket, s3_server  # noqa: F401
 
+import samebits
 from samebits.checkpoint.stored import driver, remote
 from samebits.checkpoint.stored.storage import PAGE, open_storage
 from samebits.model.errors import UsageError
@@ -412,3 +415,190 @@ def test_a_large_file_takes_little_further_memory(bucket):
         print(peak() - before)
     """
     assert int(run_script(script, bucket.url)) < 256  # MiB
+
+
+class Job:
+    """Its data comes from the global generators, as a real job's may."""
+
+    def __init__(self, url, options, seed=0):
+        random.seed(seed)
+        torch.manual_seed(seed)
+        self.model = torch.nn.Linear(128, 128)
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        state = {"model": self.model, "optimizer": self.optimizer}
+        self.checkpoints = samebits.Checkpointer(url, state, storage_options=options, keep=3)
+
+    def train(self):
+        self.optimizer.zero_grad()
+        self.model(torch.randn(128) * random.random()).square().sum().backward()
+        self.optimizer.step()
+        return self.bits()
+
+    def save(self, *steps):
+        for step in steps:
+            bits = self.train()
+            self.checkpoints.save(step)
+        self.checkpoints.wait()
+        return bits
+
+    def bits(self):
+        return samebits.fingerprint([self.model.state_dict(), self.optimizer.state_dict()["state"]])
+
+
+@pytest.fixture
+def start_job(bucket, options):
+    jobs = []
+
+    def start(seed=0, url=bucket.url):
+        jobs.append(Job(url, options, seed))
+        return jobs[-1]
+
+    yield start
+    bucket.heal()
+    for job in jobs:
+        job.checkpoints.close()
+
+
+def largest_file(bucket, step):
+    return max((bucket.folder / "run" / f"step-{step:08}").iterdir(), key=lambda path: path.stat().st_size)
+
+
+def test_a_job_resumes_exactly_and_three_checkpoints_stay(start_job, s3):
+    job = start_job()
+    assert job.checkpoints.restore() == 0
+    saved, following = job.save(1, 2, 3, 4), job.train()
+    assert sorted(s3.entries()) == ["step-00000002", "step-00000003", "step-00000004"]
+    resumed = start_job(seed=1)
+    assert resumed.checkpoints.restore() == 4
+    assert (resumed.bits(), resumed.train()) == (saved, following)
+
+
+def test_a_job_resumes_through_another_driver():
+    url = f"memory://{uuid.uuid4().hex}"
+    job = Job(url, {})
+    with job.checkpoints:
+        saved = job.save(1, 2, 3, 4)
+    resumed = Job(url, {}, seed=1)
+    with resumed.checkpoints:
+        assert (resumed.checkpoints.restore(), resumed.bits()) == (4, saved)
+    assert len(open_storage(url).entries()) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_stock_dcp_opens_a_checkpoint(start_job, bucket):
+    from torch.distributed import checkpoint as dcp
+
+    job = start_job()
+    job.save(1)
+    state = {"model": torch.nn.Linear(128, 128).state_dict()}
+    dcp.load(state, checkpoint_id=f"{bucket.url}/step-00000001")
+    assert samebits.fingerprint(state["model"]) == samebits.fingerprint(job.model.state_dict())
+
+
+@pytest.mark.slow
+def test_transient_failures_change_no_bit_of_a_job(start_job, bucket):
+    undisturbed = start_job()
+    expected = [undisturbed.train() for _ in range(3)]
+    job = start_job()
+    rules = [bucket.inject(answer(500, "InternalError"), kind, 1) for kind in ["^PUT", *EACH_KIND_OF_REQUEST[1:]]]
+    rules += [bucket.inject(faults.reset, "partNumber=1", 1)]
+    assert [job.save(1), job.save(2)] == expected[:2]
+    rules += [bucket.inject(faults.cut_answer, r"^GET [^?]*$", 2), bucket.inject(answer(503), "list-type", 2)]
+    resumed = start_job(seed=1)
+    assert (resumed.checkpoints.restore(), resumed.train()) == (2, expected[2])
+    assert all(rule.hits for rule in rules)
+
+
+@pytest.mark.parametrize("pattern", ["partNumber", slow("^PUT .*json"), slow("^DELETE"), slow("")])
+def test_a_lasting_failure_reaches_the_loop_and_spares_the_last_checkpoint(start_job, bucket, pattern):
+    job = start_job()
+    saved = job.save(1)
+    bucket.inject(answer(500, "InternalError"), pattern)
+    with pytest.raises(samebits.CheckpointError, match="HTTP 500"):
+        job.save(2)
+    bucket.heal()
+    resumed = start_job(seed=1)
+    assert (resumed.checkpoints.restore(), resumed.bits()) == (1, saved)
+
+
+def test_two_saves_return_and_the_third_waits_for_a_slow_store(start_job, bucket):
+    job, held = start_job(), bucket.hold("^PUT")
+    for step in (1, 2):
+        job.train()
+        job.checkpoints.save(step)
+    held.wait_for()
+    with ThreadPoolExecutor(1) as background:
+        third = background.submit(job.checkpoints.save, 3)
+        has_returned = bool(wait([third], timeout=0.3).done)  # a slow machine can only make this pass
+        held.release()
+        third.result()
+    assert not has_returned
+    job.checkpoints.wait()
+    assert start_job(seed=1).checkpoints.restore() == 3
+
+
+@pytest.mark.parametrize("damage", ["flipped", slow("cut"), slow("missing"), slow("flipped as it is read")])
+def test_a_damaged_object_falls_back_loudly(start_job, bucket, damage):
+    job = start_job()
+    saved = job.save(1)
+    job.save(2)
+    file = largest_file(bucket, 2)
+    if damage == "missing":
+        file.unlink()
+    elif damage == "flipped as it is read":
+        bucket.inject(faults.flip_answer, f"^GET .*step-00000002/{file.name}")
+    else:
+        file.write_bytes(faults.flipped(file.read_bytes()) if damage == "flipped" else file.read_bytes()[:PART])
+    resumed = start_job(seed=1)
+    with pytest.warns(samebits.CheckpointWarning, match="step-00000002"):
+        assert (resumed.checkpoints.restore(), resumed.bits()) == (1, saved)
+
+
+@pytest.mark.filterwarnings("error::samebits.CheckpointWarning")
+def test_an_outage_at_restore_is_neither_a_fresh_start_nor_damage(start_job, bucket):
+    start_job().save(1, 2)
+    for pattern in ["", "prefix=.*step-00000002", "step-00000002/.*json", f"00002/{largest_file(bucket, 2).name}"]:
+        resumed = start_job(seed=1)
+        bucket.inject(answer(503, "ServiceUnavailable"), pattern)
+        with pytest.raises(samebits.CheckpointError, match="HTTP 503"):
+            resumed.checkpoints.restore()
+        bucket.heal()
+    with pytest.raises(samebits.CheckpointError, match="NoSuchBucket"):
+        start_job(url="s3://no-such-bucket/run").checkpoints.restore()
+
+
+@pytest.mark.slow
+def test_verify_tells_sound_from_damaged_from_unreadable(start_job, bucket, tmp_path):
+    start_job().save(1, 2)
+    assert command_line.samebits(tmp_path, "verify", bucket.url).returncode == 0
+    file = largest_file(bucket, 2)
+    bucket.inject(answer(403, "AccessDenied"), f"00002/{file.name}")
+    refused = command_line.samebits(tmp_path, "verify", bucket.url)
+    assert refused.returncode in (2, 3) and "AccessDenied" in refused.stdout + refused.stderr
+    bucket.heal()
+    file.write_bytes(faults.flipped(file.read_bytes()))
+    damaged = command_line.samebits(tmp_path, "verify", bucket.url)
+    assert damaged.returncode == 1 and file.name in damaged.stdout
+
+
+@pytest.mark.slow
+def test_a_script_that_never_closes_finishes_its_upload(bucket):
+    script = """
+        import sys, threading, torch, samebits
+
+        model = torch.nn.Linear(2048, 2048)
+        checkpoints = samebits.Checkpointer(sys.argv[1], {"model": model})
+        checkpoints.save(1)
+        for _ in torch.utils.data.DataLoader(range(2), num_workers=1):
+            pass
+        threading._register_atexit(print, samebits.fingerprint(model.state_dict()), flush=True)
+    """
+    held, model = bucket.hold("^PUT"), torch.nn.Linear(2048, 2048)
+    command = [sys.executable, "-c", textwrap.dedent(script), bucket.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        saved = process.stdout.readline().strip()  # it is exiting
+        held.release()
+    assert process.returncode == 0
+    with samebits.Checkpointer(bucket.url, {"model": model}) as checkpoints:
+        assert (checkpoints.restore(), str(samebits.fingerprint(model.state_dict()))) == (1, saved)
