@@ -31,6 +31,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/checkpoint_diff.py
+	$(BIN)/python benchmarks/checkpointer.py
 
 docs: .venv/installed
 	$(BIN)/python docs/write_pins.py

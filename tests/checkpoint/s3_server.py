@@ -206,7 +206,8 @@ def s3_server(tmp_path_factory):
     """The folder whose subfolders are the buckets, and the port."""
     program, root = _find_rclone(), tmp_path_factory.mktemp("s3")
     command = [program, "serve", "s3", root, "--addr", "127.0.0.1:0", "--auth-key", f"{KEY},{SECRET}"]
-    command += ["--config", os.devnull, "--dir-cache-time", "0s"]  # tests change the files behind its back
+    # Tests change the files behind its back. This is less than any request takes, and with 0s it would spin.
+    command += ["--config", os.devnull, "--dir-cache-time", "500us"]
     command += ["--etag-hash", ""]  # or it reads the whole file for each range
     with subprocess.Popen(command, env={"HOME": str(root)}, stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -197,7 +197,8 @@ def test_other_kinds_of_parallel_training(tmp_path):
         assert resumes_exactly(lambda m: DDP(m, find_unused_parameters=True), "unused")
         assert resumes_exactly(compressed, "compressed")
         assert resumes_exactly(lambda m: torch.compile(DDP(m), backend="aot_eager"), "compiled")
-        assert resumes_exactly(lambda m: DDP(m, static_graph=True), "static", at=3)
+        with pytest.warns(CheckpointWarning, match="static_graph=True"):
+            resumes_exactly(lambda m: DDP(m, static_graph=True), "static", at=3)
         pair, _ = dist.new_subgroups(2)
         assert resumes_exactly(lambda m: DDP(m, process_group=pair), f"pair {rank // 2}", group=pair)
 

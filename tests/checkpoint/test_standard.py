@@ -28,9 +28,14 @@ def bits_of(job):
 def test_stock_dcp_opens_it(tmp_path):
     job = Job(tmp_path)
     job.train_and_save(1, 2, 3)
-    fresh = Job(tmp_path, seed=1).train()
-    dcp.load({name: fresh.state[name] for name in STOCK}, checkpoint_id=tmp_path / "step-00000003")
-    assert bits_of(fresh) == bits_of(job)
+    dcp.save({name: job.state[name] for name in STOCK}, checkpoint_id=tmp_path / "stock")
+    loaded = {}
+    for folder in ("stock", "step-00000003"):
+        fresh = Job(tmp_path, seed=1).train()
+        dcp.load({name: fresh.state[name] for name in STOCK}, checkpoint_id=tmp_path / folder)
+        loaded[folder] = bits_of(fresh)
+    assert loaded["step-00000003"] == loaded["stock"]
+    assert samebits.fingerprint(fresh.optimizer.state_dict()) == samebits.fingerprint(job.optimizer.state_dict())
     dcp_to_torch_save(tmp_path / "step-00000003", tmp_path / "whole.pt")
     assert samebits.fingerprint(torch.load(tmp_path / "whole.pt")["model"]) == samebits.fingerprint(
         job.model.state_dict()
