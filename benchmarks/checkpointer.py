@@ -3,7 +3,7 @@
 Without arguments, it measures each of SIZES in a process of its own. It writes under the working directory. Linux only.
 """
 
-import contextlib
+import functools
 import itertools
 import mmap
 import os
@@ -141,11 +141,17 @@ def measure_lazy(job):
 
 
 def measure_restore(job):
-    """From the folders that measure_lazy has left, each time with a new Checkpointer and so without warm buffers."""
+    """From the folders that measure_lazy has left, each time with a new Checkpointer and so without warm buffers.
+
+    A save by DCP leaves its files in the page cache, and ours does not.
+    """
 
     def restore():
         with job.checkpointer("lazy") as checkpoints:
             assert checkpoints.restore()
+
+    def load_stock():
+        dcp.load(job.state, checkpoint_id="stock")
 
     def load(folder, work, is_cached):
         for path in filter(Path.is_file, Path(folder).rglob("*")):
@@ -156,12 +162,14 @@ def measure_restore(job):
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return timed(work)
 
-    for label, is_cached in (("from the disk", False), ("from the page cache", True)):
-        contenders = {
-            "ours": lambda c=is_cached: load("lazy", restore, c),
-            "dcp": lambda c=is_cached: load("stock", lambda: dcp.load(job.state, checkpoint_id="stock"), c),
-        }
-        compare(f"dcp.load / restore, {label}", take_turns(contenders, ROUNDS, 1), "dcp", "ours", "at least 3x")
+    contenders = {}
+    for is_cached in (False, True):
+        contenders["ours", is_cached] = functools.partial(load, "lazy", restore, is_cached)
+        contenders["dcp", is_cached] = functools.partial(load, "stock", load_stock, is_cached)
+    seconds = take_turns(contenders, ROUNDS, 1)
+    compare("dcp.load / restore, both cached", seconds, ("dcp", True), ("ours", True), "at least 3x")
+    compare("dcp.load / restore, neither cached", seconds, ("dcp", False), ("ours", False), "at least 3x")
+    compare("dcp.load / restore, as saved", seconds, ("dcp", True), ("ours", False), "at least 3x")
 
 
 def measure_loop(job):
@@ -200,7 +208,8 @@ def main(mib, layers):
     warnings.filterwarnings("ignore", "torch.distributed is")
     job = Job(mib, layers)
     print(f"\n{job.size / 2**20:,.0f} MiB in {len(job.tensors):,} tensors")
-    with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
+        os.chdir(folder)
         for measure in (measure_memory, measure_default, measure_lazy, measure_restore):
             measure(job)
         if (mib, layers) == SIZES[0]:

@@ -4,6 +4,7 @@ import multiprocessing.connection
 import os
 import runpy
 import sys
+import tempfile
 import textwrap
 import time
 import warnings
@@ -44,36 +45,46 @@ def _rank(script, plan, rank, world, launch):
     tracer = hooks.attach(plan, own).tracer
     if tracer is not None:
         Watch(own).join(tracer, torch)
-    _as_rank(script, f"{plan.folder}/store", rank, world, {"launch": launch})
+    _as_rank(_run_path, f"{plan.folder}/store", rank, world, script, {"launch": launch})
 
 
-def _as_rank(script, store, rank, world, variables):
+def _as_rank(work, store, rank, world, *arguments):
     torch = sys.modules["torch"]
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
-    kept = runpy.run_path(script, variables)
+    _kept = work(rank, *arguments)  # until the other ranks are done too
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
-    os._exit(0 if kept else 1)
+    os._exit(0)
+
+
+def _run_path(rank, script, variables):
+    return runpy.run_path(script, variables)
+
+
+def exit_codes(work, world, *arguments):
+    """Of `work(rank, *arguments)` on each rank. Once one has failed, the others are killed."""
+    context = multiprocessing.get_context("forkserver")
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [(work, f"{folder}/store", rank, world, *arguments) for rank in range(world)]
+        ranks = [context.Process(target=_as_rank, args=job) for job in jobs]
+        for process in ranks:
+            process.start()
+        try:
+            while not any(codes := [process.exitcode for process in ranks]) and None in codes:
+                multiprocessing.connection.wait([p.sentinel for p, c in zip(ranks, codes, strict=True) if c is None])
+        finally:
+            for process in ranks:
+                process.kill(), process.join()
+    return [process.exitcode for process in ranks]
 
 
 def run_ranks(folder, source, world, **variables):
     """Without the probe. The script does its own asserting, and `folder` and `variables` become its globals."""
     script = folder / f"job-{len(list(folder.glob('job-*.py')))}.py"
     script.write_text(PRELUDE + textwrap.dedent(source).lstrip("\n"))
-    context = multiprocessing.get_context("forkserver")
-    jobs = [(str(script), f"{script}.store", rank, world, {"folder": folder, **variables}) for rank in range(world)]
-    ranks = [context.Process(target=_as_rank, args=job) for job in jobs]
-    for process in ranks:
-        process.start()
-    try:
-        while running := [process.sentinel for process in ranks if process.exitcode is None]:
-            multiprocessing.connection.wait(running)
-            assert not any(process.exitcode for process in ranks)
-    finally:
-        for process in ranks:
-            process.kill()
+    assert not any(exit_codes(_run_path, world, str(script), {"folder": folder, **variables}))
 
 
 class ForkedLauncher:

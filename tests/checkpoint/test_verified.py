@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -130,3 +133,10 @@ def test_a_job_that_did_not_restore_is_told_of_later_checkpoints_and_leaves_them
     with pytest.warns(CheckpointWarning, match="step-00000200.*restore"):
         job.train_and_save(1, 2)
     assert job.folders() == ["step-00000002", "step-00000100", "step-00000200"]
+
+
+def test_a_short_stress_of_kills_and_damage():
+    script = Path(__file__).parents[1] / "stress_checkpoints.py"
+    result = subprocess.run([sys.executable, script, "8", "12", "1"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "kills: 8" in result.stdout and "damages: 12" in result.stdout

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import logging
 import operator
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +100,8 @@ class Checkpointer:
         for folder in folders:
             try:
                 restoring = Restoring(folder, self._holdings, started.team, started.saver.spare_buffer(), partial)
-                manifest, origin = restoring.run()
+                with _collector_paused():
+                    manifest, origin = restoring.run()
             except DamagedCheckpointError as error:
                 passed_over.append(f"{folder} is damaged: {error}.")
                 self._retention.damaged.add(folder.name)
@@ -166,7 +169,8 @@ class Checkpointer:
             roots = self._holdings.capture()
             return Snapshot(roots, buffer, self._holdings.addresses_of_optimized() if self._is_lazy else ())
 
-        started.saver.start(Label(step, (started.job, self._saves), self._holdings.names), take, is_durable)
+        with _collector_paused():
+            started.saver.start(Label(step, (started.job, self._saves), self._holdings.names), take, is_durable)
         started.saver.raise_errors()  # only now, so that ranks which hear of an error at other times stay in step
 
     def _start(self) -> _Started:
@@ -199,6 +203,18 @@ class Checkpointer:
             started.saver.release()
             if started.tier is not None:
                 started.tier.release(remove_snapshots)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A few objects for each tensor would set off full collections, which take longer than all the rest."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _natural(value: Any, what: str) -> int:

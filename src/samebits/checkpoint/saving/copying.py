@@ -13,7 +13,6 @@ import torch
 from ...fingerprints import native
 from ...fingerprints.definition import MASK
 from ...fingerprints.sums import Pending, finish_sums, start_sums
-from ...fingerprints.tensors import is_ordinary
 from ...model.errors import CheckpointError
 from ...torch_private import unobserved
 from ..buffers import Buffer, tensor_on
@@ -25,7 +24,7 @@ Task = tuple[int, Local, int]  # a number to give the sum under, the source, and
 class Copy:
     """Of some tensors. It has begun on each CUDA device; in host memory, it goes on while a thread is in `work`."""
 
-    def __init__(self, buffer: Buffer, tasks: Sequence[Task]) -> None:
+    def __init__(self, buffer: Buffer, tasks: Sequence[Task], are_ordinary: Sequence[bool]) -> None:
         self._buffer = buffer
         self._spans, self._targets, self._taken = array("Q"), array("Q"), array("Q", [0])
         self._owners: list[int] = []
@@ -35,7 +34,7 @@ class Copy:
         others: dict[torch.device, list[Task]] = defaultdict(list)
         for task in tasks:
             tensor = task[1].tensor
-            if native.KERNEL is not None and tensor.is_cpu and is_ordinary(tensor):
+            if native.KERNEL is not None and tensor.is_cpu and are_ordinary[task[0]]:
                 self._add_spans(*task)
             elif tensor.nbytes:
                 others[tensor.device].append(task)

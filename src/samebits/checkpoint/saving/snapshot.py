@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...fingerprints.tensors import has_data
+from ...fingerprints.tensors import has_data, is_ordinary
 from ...model.errors import CheckpointError
 from ...model.wording import listed
 from ...torch_private import unobserved
@@ -22,6 +22,8 @@ from ..state.values import dump
 from ..stored.manifest import STRUCTURE, Item, Piece, as_text, of_bytes
 from .copying import Copy, Task
 from .image import Image, lay_out
+
+_DTYPES = frozenset(getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name))
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Snapshot:
         self._numbers: dict[str, int] = {}  # tied weights have one
         self._keys: list[str] = []
         self._live: list[torch.Tensor] = []
+        self._are_ordinary: list[bool] = []
         with unobserved():
             sources = self._distinct(leaves.tensors)
             self._image = lay_out(buffer, [(s.tensor.dtype, s.tensor.shape, s.tensor.nbytes) for s in sources])
@@ -51,7 +54,7 @@ class Snapshot:
             tasks: tuple[list[Task], list[Task]] = [], []
             for number, (source, start) in enumerate(zip(sources, self._image.starts, strict=True)):
                 tasks[source.tensor.data_ptr() in late].append((number, source, start))
-            self._copies = [Copy(buffer, part) for part in tasks]
+            self._copies = [Copy(buffer, part, self._are_ordinary) for part in tasks]
         now, later = self._copies
         now.work(torch.get_num_threads())
         now.hold_devices()
@@ -95,14 +98,15 @@ class Snapshot:
         for key, tensor in tensors.items():
             source = local_of(tensor)
             local = source.tensor
-            if not has_data(local) or dtype_name(local.dtype) not in ITEM_SIZES:
+            if not ((is_simple := is_ordinary(local)) or has_data(local)) or local.dtype not in _DTYPES:
                 raise CheckpointError(f"cannot save {key}: it is a {local.dtype} tensor without data on {local.device}")
-            view = local.data_ptr(), local.dtype, local.shape, local.stride(), local.is_conj(), local.is_neg()
-            number = self._numbers[key] = seen.setdefault((view, source[1:]), len(sources))
+            view = local.data_ptr(), local.dtype, is_simple or (local.stride(), local.is_conj(), local.is_neg())
+            number = self._numbers[key] = seen.setdefault((view, local.shape, source[1:]), len(sources))
             if number == len(sources):
                 sources.append(source)
                 self._keys.append(key)
                 self._live.append(tensor)
+                self._are_ordinary.append(is_simple)
         return sources
 
     def _look_for_broken_promise(self, is_last: bool) -> None:

@@ -10,10 +10,12 @@ import os
 from collections.abc import Callable, Sequence
 
 from .storage import PAGE
+from .transfers import cut_up, in_threads
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _LEAST_DIRECT_BYTES = 1 << 20
 _CALL_BYTES = 64 << 20
+_READ_BYTES, _READERS = 4 << 20, 4
 _CACHE_SAMPLES = 8
 
 
@@ -41,11 +43,15 @@ class DiskStorage:
             return file.read()
 
     def read_into(self, path: str, places: Sequence[tuple[int, memoryview]]) -> None:
-        with open(self.path_of(path), "rb", buffering=0) as file:
-            descriptor, size = file.fileno(), os.fstat(file.fileno()).st_size
-            for offset, view in places:
-                file.seek(offset)
-                _transfer(descriptor, view, size - offset, lambda part: file.readinto(part) or 0)
+        """Several readers keep the disk busy while the system clears the fresh pages that they read into."""
+
+        def read(piece: tuple[int, memoryview]) -> None:
+            offset, view = piece
+            with open(self.path_of(path), "rb", buffering=0) as file:
+                left = os.fstat(file.fileno()).st_size - file.seek(offset)
+                _transfer(file.fileno(), view, left, lambda part: file.readinto(part) or 0)
+
+        in_threads(read, cut_up(places, _READ_BYTES), _READERS)
 
     def mapped(self, path: str) -> memoryview | None:
         with open(self.path_of(path), "rb") as file:

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from ...model.errors import UsageError
+from .transfers import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -68,32 +69,8 @@ class Driver:
             time.sleep(pause * _ENTROPY.uniform(0.5, 1))  # so that the ranks do not all come back at once
 
     def each(self, request: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Several requests at once, each retried. None is still under way when this returns or raises."""
-        waiting = enumerate(items)
-        results: dict[int, R] = {}
-        failures: list[BaseException] = []
-
-        def work() -> None:
-            try:
-                for index, item in waiting:
-                    if failures:
-                        return
-                    results[index] = self.retried(functools.partial(request, item))
-            except BaseException as error:
-                failures.append(error)
-
-        helpers = []  # not a pool, which would refuse work once Python is exiting
-        with contextlib.suppress(RuntimeError):  # some Pythons then refuse threads as well
-            for _ in range(min(len(items), self._requests_at_once) - 1):
-                helper = threading.Thread(target=work, name="samebits-transfer", daemon=True)
-                helper.start()
-                helpers.append(helper)
-        work()
-        for helper in helpers:
-            helper.join()
-        if failures:
-            raise failures[0]
-        return [results[index] for index in range(len(items))]
+        """Several requests at once, each retried."""
+        return in_threads(lambda item: self.retried(functools.partial(request, item)), items, self._requests_at_once)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...model.errors import UsageError
 from .driver import Driver, s3_answer
+from .transfers import Place, cut_up
 
 PART_BYTES = 8 << 20
 MOST_PARTS = 10_000
@@ -24,8 +25,6 @@ _GAP_BYTES = 1 << 20  # cheaper to read through than to make another request
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^@\s]+)(?=@)")
 _URL_QUERY = re.compile(r"(://[^?\s]*)\?[^\s\"']*")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|header|connection_string", re.IGNORECASE)
-
-Place = tuple[int, memoryview]
 
 
 class _AbsentError(Exception):
@@ -284,12 +283,9 @@ def _cut(parts: Sequence[bytes | memoryview]) -> list[list[memoryview]]:
 
 def _neighbourhoods(places: Sequence[Place]) -> list[list[Place]]:
     """What one request fills: a piece of a large place, or many small ones that lie close together."""
-    pieces = [
-        (at + cut, view[cut : cut + PART_BYTES]) for at, view in places for cut in range(0, len(view), PART_BYTES)
-    ]
     groups: list[list[Place]] = []
     end = 0
-    for offset, view in sorted(pieces, key=lambda piece: piece[0]):
+    for offset, view in sorted(cut_up(places, PART_BYTES), key=lambda piece: piece[0]):
         if not groups or offset > end + _GAP_BYTES or offset + len(view) > groups[-1][0][0] + PART_BYTES:
             groups.append([])
         groups[-1].append((offset, view))
