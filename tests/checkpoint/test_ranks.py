@@ -134,7 +134,8 @@ def test_another_sharding_is_verified_and_the_ranks_agree(saved, tmp_path):
     source = """
         import shutil
         from torch.distributed.tensor import Shard
-        by_columns = lambda m: sharded(m, shard_placement_fn=lambda w: Shard(1) if w.shape[1:] in ((4,), (50,)) else None)
+        placement = lambda w: Shard(1) if w.shape[1:] in ((4,), (50,)) else None
+        by_columns = lambda m: sharded(m, shard_placement_fn=placement)
         for name in ("ddp", "fsdp"):
             if rank == 0:
                 shutil.copytree(saved / name, pathlib.Path(folder, name))

@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+from array import array
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,21 @@ def test_each_instruction_set_equals_the_definition(kernel, size, position):
     assert kernel.sum_spans([data.data_ptr(), size, position], 1) == [keyed_sum(bytes_of(data), position)]
 
 
+def require_exact_copy(kernel, data, position, offset):
+    """Torch aligns the target to a cache line, which an offset of 64 keeps."""
+    target, sums = torch.zeros(offset + len(data) + 64, dtype=torch.uint8), array("Q", [0])
+    span = array("Q", [data.data_ptr(), len(data), position])
+    kernel.copy_spans(span, array("Q", [target.data_ptr() + offset]), sums, array("Q", [0]), 1)
+    assert bytes_of(target) == bytes(offset) + bytes_of(data) + bytes(64)
+    assert sums[0] == keyed_sum(bytes_of(data), position)
+
+
+@needs_kernel
+@given(size=st.integers(1, 20_000), position=positions | st.just(1024), offset=st.sampled_from((64, 64, 4, 33)))
+def test_each_instruction_set_copies_as_it_sums(kernel, size, position, offset):
+    require_exact_copy(kernel, random_tensor((size,), torch.uint8), position, offset)
+
+
 @needs_kernel
 @pytest.mark.parametrize("threads", [2, 3, 200])
 def test_threads_share_a_list_of_tensors(threads):
@@ -90,7 +106,9 @@ def test_neon_under_emulation(tmp_path):
     (tmp_path / "main.c").write_text(
         f'#include "{SOURCE}"\n#include <stdio.h>\n'
         "int main(void) { static u8 data[30000]; u64 size = fread(data, 1, sizeof data, stdin); puts(samebits_isa());"
-        'for (u64 cut = 0; cut < size; cut += 997) printf("%lu\\n", sum_at(data + cut, size - cut, 3 * cut)); }'
+        'for (u64 cut = 0; cut < size; cut += 997) printf("%lu\\n", sum_at(data + cut, size - cut, 3 * cut));'
+        "static _Alignas(64) u8 copy[30000]; u64 sum = copy_at(copy, data, size, 0);"
+        "return sum != sum_at(data, size, 0) || memcmp(copy, data, size); }"
     )
     subprocess.run(["aarch64-linux-gnu-gcc", "-O3", "-static", "main.c"], cwd=tmp_path, check=True)
     data = random.Random(0).randbytes(30_000)
@@ -106,6 +124,7 @@ def test_avx512_with_emulated_intrinsics(tmp_path):
     (tmp_path / "immintrin.h").write_text(
         "#define SIMDE_NO_NATIVE\n#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n"
         "#define target(name) unused\n#define __builtin_cpu_supports(name) 1\n"
+        "#ifndef _mm512_stream_si512\n#define _mm512_stream_si512 _mm512_store_si512\n#endif\n"
     )
     subprocess.run(["cc", "-O1", "-w", "-shared", "-fPIC", "-I.", SOURCE, "-o", "k.so"], cwd=tmp_path, check=True)
     emulated = native.Kernel(str(tmp_path / "k.so"))
@@ -114,3 +133,4 @@ def test_avx512_with_emulated_intrinsics(tmp_path):
     address = ctypes.cast(data, ctypes.c_void_p).value
     for cut in range(0, len(data), 997):
         assert emulated.sum_spans([address + cut, len(data) - cut, 3 * cut], 1) == [keyed_sum(data[cut:], 3 * cut)]
+    require_exact_copy(emulated, random_tensor((30_000,), torch.uint8), 0, 64)

@@ -126,6 +126,7 @@ def test_lost_state_is_named_and_proved(tmp_path, name):
     assert (finding["state"]["object"], finding["state"]["checkpoint"]) == (holder, 4)
     assert set(keys) <= set(finding["state"]["keys"])
     assert finding["fix"]["proved"]
+    assert finding["advice"].startswith("Save and resume with samebits.Checkpointer")
     assert finding["marks"] == ["seeds" if "global" in holder else "made", "saves", "loads"]
     assert not list(tmp_path.glob(".samebits/checks/*/*/records/state"))
 
