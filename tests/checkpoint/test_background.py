@@ -203,28 +203,3 @@ def test_emptying_the_directory_starts_afresh_and_frees_the_memory(tmp_path, sha
     with Job(tmp_path / "a", memory=True).checkpoints as checkpoints:
         assert checkpoints.restore() == 0
     assert len(shared_memory()) == 1  # of the job that is running
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("lazy", [False, True])
-def test_on_a_gpu(tmp_path, lazy):
-    def make():
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Dropout()).cuda()
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-        def train():
-            for _ in range(3):
-                optimizer.zero_grad()
-                model(torch.randn(8, 2048, device="cuda")).square().mean().backward()
-                optimizer.step()
-            return samebits.fingerprint([model.state_dict(), optimizer.state_dict()])
-
-        return train, samebits.Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}, lazy=lazy)
-
-    train, checkpoints = make()
-    train(), checkpoints.save(3)
-    whole = train()
-    checkpoints.close()
-    train, checkpoints = make()
-    assert (checkpoints.restore(), train()) == (3, whole)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 def make(directory, seed, device="cuda", **options):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(2048, 2048), nn.BatchNorm1d(2048), nn.Dropout(), nn.Linear(2048, 1)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     return model, optimizer, samebits.Checkpointer(directory, {"model": model, "optimizer": optimizer}, **options)
 
 

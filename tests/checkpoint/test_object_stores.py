@@ -111,7 +111,7 @@ def test_files_are_written_listed_read_and_removed(storage):
     assert storage.entries("step") == {"data": len(DATA), "marker": 0}
     assert storage.entries("step two") == {"a+b %20": 5}
     assert (storage.read("step/data"), storage.read("step/marker")) == (DATA, b"")
-    assert storage.mapped("step/data") is None
+    assert storage.mapped("step/data", [(0, PAGE)]) is None
     storage.remove_folder("step")
     for path in ("step/data", "step/marker", "step/marker"):
         storage.remove(path)

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from small_job import Job, flip, flip_in
 
 from samebits import CheckpointWarning, DamagedCheckpointError
-from samebits.checkpoint.stored import manifest
+from samebits.checkpoint.stored import disk, manifest
 from samebits.checkpoint.stored.folders import MARKER
 from samebits.checkpoint.verify import verify_checkpoints
 from samebits.cli.verify import verify
@@ -64,7 +64,9 @@ def test_with_no_sound_checkpoint_restore_raises_and_changes_nothing(tmp_path, n
         assert verify_checkpoints(str(place)).findings[0].entries[0].name == name
 
 
-def test_a_large_file_is_verified_whether_it_is_cached_or_not(tmp_path):
+@pytest.mark.parametrize("advice", [disk.READ_IN, -1], ids=["mapped", "on a kernel that cannot read pages in"])
+def test_a_large_file_is_verified_whether_it_is_cached_or_not(tmp_path, monkeypatch, advice):
+    monkeypatch.setattr(disk, "READ_IN", advice)
     bits = Job(tmp_path, width=30_000).train_and_save(1, 2)
     flip_in(tmp_path / "step-00000002", "model.0.weight")  # which brings this file into the cache
     job = Job(tmp_path, seed=1, width=30_000)

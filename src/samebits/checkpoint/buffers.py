@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
-import sys
 from collections.abc import Iterable
 
 import torch
 
+from .stored.pages import HUGE_PAGES, WIPE_ON_FORK, address_of, advise
 from .stored.storage import PAGE
 
-_HUGE_PAGES = 14  # madvise's numbers on Linux
-_WIPE_ON_FORK = 18  # else a DataLoader's workers would make each page be copied again, and keep the old one
 _HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None)
 
 
 class Buffer:
@@ -32,8 +28,8 @@ class Buffer:
         if size == len(self.view) or (size < len(self.view) and self._path is None):
             return
         self.release()
-        self.view = memoryview(_private(size) if self._path is None else _shared(self._path, size))
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
+        self.view = _private(size) if self._path is None else memoryview(_shared(self._path, size))
+        self.address = address_of(self.view)
 
     def pin(self) -> None:
         """For CUDA, whose own pinned allocator rounds up to a power of two. If it fails, copies are only slower."""
@@ -72,16 +68,16 @@ def tensor_on(view: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> t
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:
-    if size >= _HUGE_PAGE and sys.platform == "linux":
+    if size >= _HUGE_PAGE:
         start = whole_pages(address)
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t((address + size - start) // PAGE * PAGE), _HUGE_PAGES)
+        advise(start, (address + size - start) // PAGE * PAGE, HUGE_PAGES)
 
 
-def _private(size: int) -> mmap.mmap:
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    for advice in (_HUGE_PAGES, _WIPE_ON_FORK) if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError):
-            pages.madvise(advice)
+def _private(size: int) -> memoryview:
+    """Unless a fork wipes it, a DataLoader's workers would make each page be copied again, and keep the old one."""
+    pages = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    for advice in (HUGE_PAGES, WIPE_ON_FORK):
+        advise(address_of(pages), size, advice)
     return pages
 
 

@@ -15,9 +15,10 @@ from ..stored.manifest import Manifest, Place, gaps
 
 
 class Fetcher:
-    def __init__(self, folder: Folder, buffer: Buffer) -> None:
-        self._folder, self._buffer = folder, buffer
-        self._mapped: dict[str, memoryview | None] = {}
+    """What is not mapped goes into the buffer, and large files then come from the disk itself."""
+
+    def __init__(self, folder: Folder, buffer: Buffer, may_map: bool = True) -> None:
+        self._folder, self._buffer, self._may_map = folder, buffer, may_map
 
     def fetch(self, places: Sequence[Place]) -> list[memoryview]:
         """The views hold until the next call."""
@@ -33,11 +34,14 @@ class Fetcher:
         storage, stretches = self._folder.storage, defaultdict(list)
         for place in places:
             stretches[place.file].append((place.start, place.size))
-        for file in stretches.keys() - self._mapped.keys():
-            self._mapped[file] = storage.mapped(self._folder.path(file))
-        extents = {file: extents_of(wanted) for file, wanted in stretches.items() if self._mapped[file] is None}
+        extents, held = {}, {}
+        for file, wanted in stretches.items():
+            runs = extents_of(wanted)
+            if self._may_map and (whole := storage.mapped(self._folder.path(file), runs)) is not None:
+                held[file] = [(0, whole)]
+            else:
+                extents[file] = runs
         self._buffer.reserve(sum(end - start for runs in extents.values() for start, end in runs))
-        held = {file: [(0, view)] for file, view in self._mapped.items() if view is not None}
         used = 0
         for file, runs in extents.items():
             held[file] = []

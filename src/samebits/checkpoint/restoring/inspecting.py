@@ -26,7 +26,7 @@ def damage_in(folder: Folder, manifest: Manifest, buffer: Buffer) -> list[Entry]
         for piece in item.pieces:
             by_file[piece.place.file].append(replace(item, pieces=[piece]))
     for name, items in by_file.items():
-        fetcher, size = Fetcher(folder, buffer), sizes.get(name) or 0
+        fetcher, size = Fetcher(folder, buffer, may_map=False), sizes.get(name) or 0
         there = [item for item in items if _end(item) <= size and name in sizes]
         values += [Entry(i.stored_key, f"lost from {name}") for i in items if _end(i) > size or name not in sizes]
         try:

@@ -1,4 +1,4 @@
-"""Local and shared disks. Large files bypass the page cache, which would cost a copy and a core."""
+"""Local and shared disks. Large writes bypass the page cache, which would cost a copy and a core."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 
+from .pages import HUGE_PAGES, READ_IN, address_of, advise
 from .storage import PAGE
 from .transfers import cut_up, in_threads
 
@@ -16,7 +17,6 @@ _DIRECT = getattr(os, "O_DIRECT", 0)
 _LEAST_DIRECT_BYTES = 1 << 20
 _CALL_BYTES = 64 << 20
 _READ_BYTES, _READERS = 4 << 20, 4
-_CACHE_SAMPLES = 8
 
 
 class DiskStorage:
@@ -53,12 +53,20 @@ class DiskStorage:
 
         in_threads(read, cut_up(places, _READ_BYTES), _READERS)
 
-    def mapped(self, path: str) -> memoryview | None:
+    def mapped(self, path: str, extents: Sequence[tuple[int, int]]) -> memoryview | None:
+        """Through the page cache, so that the ranks of a node read what they share only once."""
         with open(self.path_of(path), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size < _LEAST_DIRECT_BYTES or not (self.is_memory or _is_cached(file.fileno(), size)):
+            if os.fstat(file.fileno()).st_size < _LEAST_DIRECT_BYTES:
                 return None
-            return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))  # torch wants it writable
+            try:
+                view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))  # torch wants it writable
+            except OSError:
+                return None
+        advise(start := address_of(view), len(view), HUGE_PAGES)  # which also makes the reads large
+        pieces = cut_up([(first, view[first:end]) for first, end in extents], _READ_BYTES)
+        # Touching a page that the disk cannot give would be a SIGBUS. This fails instead, as on Linux before 5.14.
+        are_read = in_threads(lambda piece: advise(start + piece[0], len(piece[1]), READ_IN), pieces, _READERS)
+        return view if all(are_read) else None
 
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
         target = self.path_of(path)
@@ -102,14 +110,6 @@ def _set_direct(descriptor: int, wanted: bool) -> bool:
     except OSError:
         return False
     return wanted and bool(_DIRECT)
-
-
-def _is_cached(descriptor: int, size: int) -> bool:
-    offsets = (size * (2 * sample + 1) // (2 * _CACHE_SAMPLES) for sample in range(_CACHE_SAMPLES))
-    try:
-        return all(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets)
-    except (OSError, AttributeError, NotImplementedError):
-        return False
 
 
 def _make_folder(folder: str) -> None:

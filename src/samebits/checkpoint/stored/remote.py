@@ -64,7 +64,7 @@ class RemoteStorage:
         with self._explained("read", path):
             self._driver.each(fill, _neighbourhoods(places))
 
-    def mapped(self, path: str) -> memoryview | None:
+    def mapped(self, path: str, extents: Sequence[tuple[int, int]]) -> memoryview | None:
         return None
 
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:

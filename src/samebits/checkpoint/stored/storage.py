@@ -23,8 +23,8 @@ class Storage(Protocol):
     def read_into(self, path: str, places: Sequence[tuple[int, memoryview]]) -> None:
         """Fill each view from its offset in the file, or up to the file's end. Both are multiples of PAGE."""
 
-    def mapped(self, path: str) -> memoryview | None:
-        """The whole file, if it is in memory already."""
+    def mapped(self, path: str, extents: Sequence[tuple[int, int]]) -> memoryview | None:
+        """The whole file with these pages, from start to end, read in; or None if `read_into` must do."""
 
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
         """When this returns, the file and its folder are durable. It holds no further copy of all the parts."""
