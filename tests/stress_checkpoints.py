@@ -79,6 +79,7 @@ def save_until_killed(rank, folder, options, victim, scope, line):
 
 def resume_after_kill(rank, folder, options, least):
     warnings.simplefilter("error", samebits.CheckpointWarning)
+    warnings.filterwarnings("ignore", "All files of")  # killed just as it made the folder
     truth, job = true_bits(folder, rank), RankJob(folder, rank, seed=9, **options)
     truth[0] = job.bits()
     step = job.checkpoints.restore()

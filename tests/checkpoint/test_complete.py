@@ -54,7 +54,7 @@ def test_gradients_are_saved_only_part_way_through_accumulation(tmp_path):
     job = Job(tmp_path).train(2)
     job.checkpoints.save(2)
     job.checkpoints.wait()
-    assert "samebits.gradients.model" not in (tmp_path / "step-00000002/manifest.json").read_text()
+    assert "samebits.gradients.values" not in (tmp_path / "step-00000002/manifest.json").read_text()
     job.optimizer.zero_grad()
     job.backward()
     job.checkpoints.save(2)
@@ -244,6 +244,8 @@ def test_a_part_of_one_checkpoint(tmp_path):
         checkpoints.restore(tmp_path / "run")
     assert checkpoints.restore(tmp_path / "run/step-00000001", partial=True) == 1
     assert samebits.fingerprint(job.model.state_dict()) == weights
+    with pytest.raises(CheckpointMismatchError, match="the checkpoint has no net"):
+        Checkpointer(job.directory, {"net": job.model}).restore(partial=True)
     assert job.checkpoints.restore(2) == 2
     with pytest.raises(CheckpointError, match="no checkpoint of step 3"):
         job.checkpoints.restore(3)

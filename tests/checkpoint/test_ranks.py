@@ -13,7 +13,7 @@ import samebits
 from samebits.checkpoint.verify import verify_checkpoints
 
 COMMON = """
-import pathlib, warnings, pytest, samebits
+import contextlib, pathlib, warnings, pytest, samebits
 from samebits import CheckpointError, CheckpointWarning
 from small_job import flip_in
 warnings.simplefilter("error", CheckpointWarning)
@@ -43,6 +43,17 @@ def resumes_exactly(wrap, directory, at=2, **options):
     checkpoints.close()
     model, optimizer, checkpoints = make(wrap, directory, seed=9, **options)
     assert checkpoints.restore() == at
+    return train(model, optimizer, 2) == whole
+
+def accumulates_exactly(directory, syncs, group=None, **options):
+    model, optimizer, checkpoints = make(lambda m: DDP(m, **options), directory, group=group)
+    train(model, optimizer, 2)
+    with contextlib.nullcontext() if syncs else model.no_sync():
+        backward(model)
+    checkpoints.save(2), checkpoints.wait()
+    whole = train(model, optimizer, 2)
+    model, optimizer, checkpoints = make(lambda m: DDP(m, **options), directory, seed=9, group=group)
+    checkpoints.restore()
     return train(model, optimizer, 2) == whole
 
 def sharded(module, **options):
@@ -76,15 +87,8 @@ def saved(tmp_path_factory):
             patch.setattr(buckets, "_put_in_order", lambda *_: None)
             assert not resumes_exactly(DDP, "buckets matter")
 
-        model, optimizer, checkpoints = make(DDP, "accumulating")
-        train(model, optimizer, 2)
-        with model.no_sync():
-            backward(model)
-        checkpoints.save(2), checkpoints.wait()
-        whole = train(model, optimizer, 2)
-        model, optimizer, checkpoints = make(DDP, "accumulating", seed=9)
-        checkpoints.restore()
-        assert train(model, optimizer, 2) == whole
+        assert accumulates_exactly("accumulating", syncs=False)
+        assert accumulates_exactly("views", syncs=True, gradient_as_bucket_view=True)
 
         for name, wrap in (("ddp", DDP), ("fsdp", sharded)):
             model, optimizer, checkpoints = make(wrap, name)
@@ -196,6 +200,10 @@ def test_other_kinds_of_parallel_training(tmp_path):
         assert resumes_exactly(in_two_dimensions, "tensor", optimize=lambda w: torch.optim.AdamW(w, foreach=False))
         assert resumes_exactly(DDP, "zero", optimize=lambda w: ZeroRedundancyOptimizer(w, torch.optim.AdamW))
         assert resumes_exactly(lambda m: DDP(m, find_unused_parameters=True), "unused")
+        trio = dist.new_group([0, 1, 2])
+        if rank < 3:
+            options = dict(find_unused_parameters=True, gradient_as_bucket_view=True, process_group=trio)
+            assert accumulates_exactly("unused views", syncs=True, group=trio, **options)
         assert resumes_exactly(compressed, "compressed")
         assert resumes_exactly(lambda m: torch.compile(DDP(m), backend="aot_eager"), "compiled")
         with pytest.warns(CheckpointWarning, match="static_graph=True"):

@@ -79,6 +79,7 @@ def test_export(tmp_path):
     assert result.output.startswith("Wrote net as of step 5")
     assert samebits.fingerprint(load_file(tmp_path / "net.safetensors")) == samebits.fingerprint(model.state_dict())
 
+    assert (tmp_path / "net.safetensors").stat().st_mode == next(tmp_path.glob("run/*/manifest.json")).stat().st_mode
     with pytest.raises(UsageError, match="exists already"):
         samebits.export_safetensors(tmp_path / "run", tmp_path / "net.safetensors", "net")
     with pytest.raises(UsageError, match="no tensors under 'model'; its names are net"):

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 from small_job import Job, flip, flip_in
 
-from samebits import CheckpointWarning, DamagedCheckpointError
+from samebits import Checkpointer, CheckpointWarning, DamagedCheckpointError
 from samebits.checkpoint.stored import disk, manifest
 from samebits.checkpoint.stored.folders import MARKER
 from samebits.checkpoint.verify import verify_checkpoints
@@ -135,6 +135,23 @@ def test_a_job_that_did_not_restore_is_told_of_later_checkpoints_and_leaves_them
     with pytest.warns(CheckpointWarning, match="step-00000200.*restore"):
         job.train_and_save(1, 2)
     assert job.folders() == ["step-00000002", "step-00000100", "step-00000200"]
+
+
+def test_two_checkpointers_in_one_directory_lose_nothing(tmp_path):
+    first, second = (Checkpointer(tmp_path, {name: [name]}, keep=1) for name in "ab")
+    with pytest.warns(CheckpointWarning, match="holds a and newer checkpoints do not"):
+        first.save(1), second.save(1)
+        first.close(), second.close()
+    assert len(verify_checkpoints(str(tmp_path)).facts) == 2
+
+
+def test_a_folder_that_has_lost_all_its_files_is_not_passed_over_in_silence(tmp_path):
+    Job(tmp_path).train_and_save(1, 2)
+    for path in tmp_path.glob("step-00000002/*"):
+        path.unlink()
+    with pytest.warns(CheckpointWarning, match="All files of .*step-00000002 are gone"):
+        assert Job(tmp_path).checkpoints.restore() == 1
+    assert "step-00000002" in verify_checkpoints(str(tmp_path)).notes[0]
 
 
 def test_a_short_stress_of_kills_and_damage():

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,7 @@ def require_exact_copy(kernel, data, position, offset):
     """Torch aligns the target to a cache line, which an offset of 64 keeps."""
     target, sums = torch.zeros(offset + len(data) + 64, dtype=torch.uint8), array("Q", [0])
     span = array("Q", [data.data_ptr(), len(data), position])
-    kernel.copy_spans(span, array("Q", [target.data_ptr() + offset]), sums, array("Q", [0]), 1)
+    kernel.copy_spans(span, array("Q", [target.data_ptr() + offset]), sums, array("Q", [0, 0]), 1)
     assert bytes_of(target) == bytes(offset) + bytes_of(data) + bytes(64)
     assert sums[0] == keyed_sum(bytes_of(data), position)
 
@@ -64,6 +65,21 @@ def require_exact_copy(kernel, data, position, offset):
 @given(size=st.integers(1, 20_000), position=positions | st.just(1024), offset=st.sampled_from((64, 64, 4, 33)))
 def test_each_instruction_set_copies_as_it_sums(kernel, size, position, offset):
     require_exact_copy(kernel, random_tensor((size,), torch.uint8), position, offset)
+
+
+@needs_kernel
+def test_no_thread_leaves_a_shared_copy_before_all_of_it_is_done():
+    data = random_tensor((6 << 20,), torch.uint8)
+    target, span = torch.empty_like(data), array("Q", [data.data_ptr(), len(data), 0])
+
+    def join(sums, progress):
+        native.KERNEL.copy_spans(span, array("Q", [target.data_ptr()]), sums, progress, 1)
+        return sums[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(50):
+            sums = pool.map(join, [array("Q", [0])] * 2, [array("Q", [0, 0])] * 2)
+            assert list(sums) == native.KERNEL.sum_spans(span, 1) * 2
 
 
 @needs_kernel

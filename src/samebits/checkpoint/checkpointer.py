@@ -24,6 +24,7 @@ from ..model.errors import (
 )
 from ..model.wording import count, listed
 from .buffers import Buffer
+from .interruptions import USE_A_FLAG, is_called_from, is_in_signal_handler
 from .restoring.choice import candidates
 from .restoring.restoring import Restoring
 from .saving.saver import Saver
@@ -31,7 +32,7 @@ from .saving.snapshot import Snapshot
 from .saving.writing import Label
 from .state.holdings import Holdings
 from .state.parts import Origin
-from .stored.folders import Folder, folder_at
+from .stored.folders import Folder, emptied_in, folder_at
 from .stored.manifest import Manifest
 from .stored.memory import Tier, token_of
 from .stored.retention import Retention
@@ -75,6 +76,7 @@ class Checkpointer:
         if keep is not None and _natural(keep, "keep") < 1:
             raise UsageError("keep must be at least 1, or None to keep all")
         self._storage, self._options = open_storage(directory, storage_options), storage_options
+        self._location = os.path.realpath(self._storage.name_of())
         self._is_lazy, self._has_memory, self._group, self._timeout = lazy, memory, group, timeout
         self._holdings = Holdings(state, self._before_step if lazy else None)
         self._retention = Retention(keep)
@@ -114,10 +116,13 @@ class Checkpointer:
                 started.saver.keep_only(folder)
                 self.restored_from = str(folder)
                 _tell(folder, manifest, origin, passed_over, started.team)
+                if source is None:
+                    self._tell_of_emptied(manifest.step)
                 return manifest.step
         if passed_over:
             advice = "Nothing was restored. To start from scratch, move these folders away."
             raise DamagedCheckpointError(" ".join(("No checkpoint is sound.", *passed_over, advice)))
+        self._tell_of_emptied(0)
         return 0
 
     def save(self, step: int) -> None:
@@ -132,6 +137,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Return when everything saved so far is durable, or raise what kept it from that."""
+        _refuse_to_interrupt()
         if self._started is not None and os.getpid() == self._process:
             self._started.saver.join()
             _open.discard(self)
@@ -139,16 +145,15 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait, and free the buffers. Snapshots in shared memory go too, unless the job is ending with an error."""
+        _refuse_to_interrupt()
         is_failing = sys.exc_info()[0] is not None
         try:
             if not (is_failing and self._abandons_the_team()):
                 self.wait()
                 self._release(remove_snapshots=not is_failing)
-        except CheckpointError as error:
+        except CheckpointError:
             self._release(remove_snapshots=False)
-            if not is_failing:
-                raise
-            _log.error("samebits: %s", error)  # the job's own error is the one to be raised
+            raise
         finally:
             self._is_closed = True
             self._holdings.close()
@@ -156,10 +161,16 @@ class Checkpointer:
     def __enter__(self) -> Checkpointer:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, leaving: BaseException | None, _traceback: object) -> None:
+        try:
+            self.close()
+        except CheckpointError as error:
+            if leaving is None or (isinstance(leaving, SystemExit) and not leaving.code):
+                raise
+            _log.error("samebits: %s", error)  # the job's own error is the one to be raised
 
     def _save(self, step: int, is_durable: bool) -> None:
+        _refuse_to_interrupt()
         step, started = _natural(step, "the step"), self._start()
         self._saves += 1
         _open.add(self)
@@ -172,6 +183,9 @@ class Checkpointer:
         with _collector_paused():
             started.saver.start(Label(step, (started.job, self._saves), self._holdings.names), take, is_durable)
         started.saver.raise_errors()  # only now, so that ranks which hear of an error at other times stay in step
+        if is_in_signal_handler():
+            message = f"A resume from step {step} may not be exact: it was saved part-way through a step. {USE_A_FLAG}"
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
 
     def _start(self) -> _Started:
         if self._is_closed or os.getpid() != self._process:
@@ -180,6 +194,9 @@ class Checkpointer:
                 if self._is_closed
                 else "make the Checkpointer in the process that uses it"
             )
+        for other in _open - {self}:  # each would take the other's folder for one that a kill has left
+            if (other._location, other._process) == (self._location, self._process) and other._started is not None:
+                other._started.saver.join()
         if self._started is None:
             team = Team(self._group, self._timeout)
             job, token = team.agree(
@@ -188,6 +205,11 @@ class Checkpointer:
             tier = team.each(lambda: Tier(self._storage, token, team.rank, team.size)) if token else None
             self._started = _Started(team, tier, Saver(self._storage, team, self._retention, tier), job)
         return self._started
+
+    def _tell_of_emptied(self, step: int) -> None:
+        if self._start().team.rank == 0 and (lost := [str(f) for f in emptied_in(self._storage, after=step)]):
+            message = f"All files of {listed(lost)} are gone, so the job goes on from step {step}."
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
 
     def _before_step(self) -> None:
         if self._started is not None and os.getpid() == self._process:
@@ -215,6 +237,11 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _refuse_to_interrupt() -> None:
+    if is_called_from(Saver.start, Saver.settle, Restoring.run):
+        raise CheckpointError(f"this call of the Checkpointer has interrupted another. {USE_A_FLAG}")
 
 
 def _natural(value: Any, what: str) -> int:

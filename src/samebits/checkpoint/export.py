@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..model.errors import CheckpointError, DamagedCheckpointError, UsageError
@@ -40,9 +41,12 @@ def export_safetensors(
         raise DamagedCheckpointError(f"{folder} is damaged: {error}. samebits verify lists the sound ones") from None
     unfinished = f"{os.fspath(file)}.{os.getpid()}.partial"
     try:
+        Path(unfinished).touch()
+        usual_mode = os.stat(unfinished).st_mode  # safetensors lets only the owner read
         save_file(tensors, unfinished, {"format": "pt"})
+        os.chmod(unfinished, usual_mode)
         os.rename(unfinished, file)
-    except (SafetensorError, KeyError) as error:
+    except (SafetensorError, KeyError, OSError) as error:
         raise CheckpointError(f"cannot write {os.fspath(file)}: {error}") from None
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -10,7 +10,7 @@ from ..model.findings import Entry, Finding, Report, Verdict
 from ..model.wording import count, first_few
 from .buffers import Buffer
 from .restoring.inspecting import damage_in
-from .stored.folders import Condition, Folder, condition_of, folders_in, step_in_name
+from .stored.folders import Condition, Folder, condition_of, emptied_in, folders_in, step_in_name
 from .stored.manifest import INDEX, MANIFEST, Manifest
 from .stored.storage import Storage, open_storage
 
@@ -40,6 +40,8 @@ def verify_checkpoints(location: str) -> Report:
     notes = []
     if unfinished := [str(folder) for folder in folders if folder.condition() is Condition.INCOMPLETE]:
         notes.append(f"Still being written, or left by a kill, and never restored: {first_few(unfinished, _NAMED)}.")
+    if emptied := list(map(str, emptied_in(storage, after=-1))):
+        notes.append(f"Without any file, and never restored: {first_few(emptied, _NAMED)}.")
     if not found:
         verdict, summary = Verdict.INCONCLUSIVE, f"{storage.name_of()} holds no complete checkpoint of a Checkpointer."
         notes.append("Other checkpoints have no fingerprints. To compare two of those: samebits diff A B")

@@ -1,6 +1,7 @@
 /* The keyed sum of definition.py. A plain shared library: it knows neither Python nor torch. */
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -246,7 +247,7 @@ typedef struct {
 typedef struct {
     const Span *spans;
     const u64 *targets; /* where each is copied to, if anywhere */
-    u64 total, share, *next, *sums;
+    u64 total, share, *next, *sums, *done;
 } Work;
 
 static void take_shares(void *argument) {
@@ -262,6 +263,7 @@ static void take_shares(void *argument) {
             u64 sum = work->targets ? copy_at((u8 *)(uintptr_t)work->targets[span] + offset, data, size, position)
                                     : sum_at(data, size, position);
             __atomic_fetch_add(&work->sums[span], sum, __ATOMIC_RELAXED);
+            if (work->done) __atomic_fetch_add(work->done, size, __ATOMIC_RELEASE);
             at += size;
         }
     }
@@ -303,10 +305,13 @@ void samebits_sum_spans(const Span *spans, u64 count, u64 *sums, u64 threads, Po
     share_out(&(Work){.spans = spans, .next = &(u64){0}, .sums = sums}, count, threads, pool);
 }
 
-/* Also copies each span to its target. Calls that are given the same `next` share the work, so one can join another. */
-void samebits_copy_spans(const Span *spans, u64 count, u64 *sums, const u64 *targets, u64 *next, u64 threads,
+/* Also copies each span to its target. Calls that are given the same `progress`, the bytes taken and those done,
+   share the work, so one can join another. None returns before all of it is done. */
+void samebits_copy_spans(const Span *spans, u64 count, u64 *sums, const u64 *targets, u64 *progress, u64 threads,
                          Pool pool) {
-    share_out(&(Work){spans, targets, .share = COPY_SHARE, .next = next, .sums = sums}, count, threads, pool);
+    Work work = {spans, targets, .share = COPY_SHARE, .next = progress, .sums = sums, .done = progress + 1};
+    share_out(&work, count, threads, pool);
+    while (__atomic_load_n(work.done, __ATOMIC_ACQUIRE) < work.total) sched_yield();
 }
 
 u64 samebits_sum_threaded(const u8 *data, u64 size, u64 threads, Pool pool) {

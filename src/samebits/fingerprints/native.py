@@ -65,13 +65,13 @@ class Kernel:
         return sums.tolist()
 
     def copy_spans(
-        self, spans: array[int], targets: array[int], sums: array[int], taken: array[int], threads: int
+        self, spans: array[int], targets: array[int], sums: array[int], progress: array[int], threads: int
     ) -> None:
         """Copy each span to its target, and add its keyed sum to `sums`.
 
-        `taken` begins as one zero. Calls that are given the same one share the work, which is done when all are.
+        `progress` begins as two zeros. Calls that are given the same one share the work, and each waits for all of it.
         """
-        table, results, *rest = (part.buffer_info()[0] for part in (spans, sums, targets, taken))
+        table, results, *rest = (part.buffer_info()[0] for part in (spans, sums, targets, progress))
         self._library.samebits_copy_spans(table, len(sums), results, *rest, threads, self._pool)
 
     def sum_strided(self, address: int, layout: array[int]) -> int:

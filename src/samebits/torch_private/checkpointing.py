@@ -49,6 +49,11 @@ def _shard_of(layout: _Layout) -> tuple[tuple[int, ...], tuple[str, ...]]:
     return tuple(shard_offsets(dtensor)) or (0,) * dtensor.dim(), tuple(placements)
 
 
+def run_first(hook: Any) -> None:
+    """Of the handle that registering a hook has returned."""
+    hook.hooks_dict_ref().move_to_end(hook.id, last=False)
+
+
 def transient_buffers(module: torch.nn.Module) -> set[str]:
     """The names of its own buffers that state_dict() leaves out."""
     return getattr(module, "_non_persistent_buffers_set", set())
@@ -91,23 +96,36 @@ def buckets_of(ddp: Any) -> list[list[int]]:
     return [[numbers[id(w)] for w in bucket.parameters()] for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
 
 
-def rehearse_backward(ddp: Any, order: Sequence[int]) -> None:
-    """Let the reducer see zero gradients arrive in this order. No module runs, and no hook of a weight."""
+def gradients_in_buckets(ddp: Any) -> list[int]:
+    """The numbers of those that are views of a bucket. DDP divides these, and multiplies others by the reciprocal."""
+    if not ddp.gradient_as_bucket_view or ddp.static_graph or ddp._use_python_reducer:
+        return []
+    weights = ddp._build_params_for_reducer()[0]
+    return [number for number, weight in enumerate(weights) if weight.grad is not None and weight.grad._is_view()]
+
+
+def rehearse_backward(ddp: Any, order: Sequence[int] | None = None) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Let the reducer see zero gradients arrive in this order. No module runs, and no hook of a weight.
+
+    Returns each weight with the gradient that the reducer gave it, though it has its own back.
+    """
     weights, are_sparse = ddp._build_params_for_reducer()
     kept = [weight.grad for weight in weights]
     for weight, is_sparse in zip(weights, are_sparse, strict=True):
         weight.grad = torch.zeros_like(weight).to_sparse(1) if is_sparse else torch.zeros_like(weight)
 
     def arrive(_: torch.Tensor) -> None:
-        for number in order:
+        for number in range(len(weights)) if order is None else order:
             ddp.reducer._autograd_hook(number)
 
     with torch.enable_grad():
         root = torch.zeros((), device=weights[0].device, requires_grad=True)
         root.register_hook(arrive)
         ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([])
+        ddp.reducer.prepare_for_backward([w.view_as(w) for w in weights] if ddp.find_unused_parameters else [])
         engine = torch.autograd.Variable._execution_engine
         engine.run_backward((root,), (torch.zeros_like(root),), False, False, (), True, True)
+    given = [(weight, weight.grad) for weight in weights]
     for weight, gradient in zip(weights, kept, strict=True):
         weight.grad = gradient
+    return given

@@ -64,15 +64,11 @@ class Restoring:
         )
         structure, self._parts = values.load(STRUCTURE, data[STRUCTURE]), self._holdings.parts()
         names = [name for name in self._manifest.names if name in structure]
-        if self._partial:
+        if self._partial and not set(names).isdisjoint(self._holdings.names):
             self._parts = {name: part for name, part in self._parts.items() if name in structure}
         else:
-            refuse(
-                [
-                    f"{change} (restore(partial=True) takes what both have)"
-                    for change in key_changes("", names, self._holdings.names)
-                ]
-            )
+            hint = " (restore(partial=True) takes what both have)" * (not self._partial)
+            refuse([change + hint for change in key_changes("", names, self._holdings.names)])
         self._stored: list[Stored] = []
 
         def leaf(key: str) -> Any:
@@ -116,6 +112,7 @@ class Restoring:
             for name, part in self._parts.items():
                 saved = map_leaves(self._saved[name], lambda leaf: leaf.target if isinstance(leaf, Stored) else leaf)
                 part.load(saved, self._origin)
+        self._holdings.in_mid_step -= self._parts.keys()
 
 
 def items_of_rank(manifest: Manifest, rank: int, same_world: bool) -> dict[str, Item]:

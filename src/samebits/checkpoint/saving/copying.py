@@ -26,7 +26,7 @@ class Copy:
 
     def __init__(self, buffer: Buffer, tasks: Sequence[Task], are_ordinary: Sequence[bool]) -> None:
         self._buffer = buffer
-        self._spans, self._targets, self._taken = array("Q"), array("Q"), array("Q", [0])
+        self._spans, self._targets, self._progress = array("Q"), array("Q"), array("Q", [0, 0])
         self._owners: list[int] = []
         self._storages: list[Any] = []  # `tensor.data = other` must not free what is still to be read
         self._apart: list[tuple[Task, int | Pending]] = []
@@ -46,9 +46,9 @@ class Copy:
                 self._copy_apart(on_device, is_queued=False)
 
     def work(self, threads: int) -> None:
-        """Any number of threads may call this. The copy is done once all those calls have returned."""
+        """Any number of threads may call this. Each returns once the whole copy is done."""
         if native.KERNEL is not None and self._owners:
-            native.KERNEL.copy_spans(self._spans, self._targets, self._sums, self._taken, threads)
+            native.KERNEL.copy_spans(self._spans, self._targets, self._sums, self._progress, threads)
 
     def hold_devices(self) -> None:
         """What is queued on a device from now on waits for the copy. The host does not."""

@@ -61,15 +61,24 @@ class Saver:
             self.keep_only(None)
         slot = self._free_slot()
         taken = attempt(lambda: take(_unseal(slot)))
-        slot.snapshot = taken if isinstance(taken, Snapshot) else None
-        slot.is_idle = False
-        slot.sealed.clear()
+        before, claim = self._last_write, threading.Lock()
+
+        def run() -> None:
+            if claim.acquire(blocking=False):
+                self._run(slot, label, taken, is_durable, before if is_durable else None)
+
         # Even a snapshot that failed is reported to the other ranks, which would wait for it.
-        before = self._last_write if is_durable else None
-        thread = threading.Thread(target=self._run, args=(slot, label, taken, is_durable, before), daemon=True)
-        thread.name = f"samebits save {label.step}"
-        thread.start()
-        self._last_write = thread if is_durable else self._last_write
+        thread = threading.Thread(target=run, name=f"samebits save {label.step}", daemon=True)
+        try:
+            slot.snapshot, slot.is_idle = taken if isinstance(taken, Snapshot) else None, False
+            slot.sealed.clear()
+            self._last_write = thread if is_durable else before
+            thread.start()
+        except BaseException:  # such as Ctrl-C, which leaves it open whether the thread will run
+            if claim.acquire(blocking=False):
+                self._last_write = before
+                self._free(slot)
+            raise
         if isinstance(taken, Exception):
             raise _failure(label, taken)
 
@@ -120,9 +129,13 @@ class Saver:
                 self._errors.append(_failure(label, error))
                 attempt(lambda: taken.is_broken and _unseal(slot))
         finally:
-            with self._freed:
-                slot.snapshot, slot.is_idle = None, True
-                self._freed.notify_all()
+            self._free(slot)
+
+    def _free(self, slot: _Slot) -> None:
+        slot.sealed.set()
+        with self._freed:
+            slot.snapshot, slot.is_idle = None, True
+            self._freed.notify_all()
 
     def _finish(self, slot: _Slot, label: Label, snapshot: Snapshot, is_durable: bool) -> Contents:
         contents = snapshot.finish()
@@ -133,7 +146,7 @@ class Saver:
     def _write(self, label: Label, finished: Callable[[], tuple[Snapshot, Contents]]) -> None:
         if (folder := Writing(self._storage, self._team, label, finished).run()) is not None:
             try:
-                self._retention.after(folder)
+                self._retention.after(folder, label.names)
             except OSError as error:
                 warnings.warn(f"An old checkpoint could not be deleted: {error}", CheckpointWarning, stacklevel=1)
 

@@ -61,7 +61,7 @@ class Snapshot:
         self._failure: CheckpointError | None = None
         self._look_for_writes(tasks[0], "was written to while save() copied it. Is another thread at work on it?")
         self._late_tasks, self._later = tasks[1], later if tasks[1] else None
-        self._copying, self._looking = threading.Lock(), threading.Lock()
+        self._looking = threading.Lock()
 
     @property
     def is_broken(self) -> bool:
@@ -72,13 +72,11 @@ class Snapshot:
         if (later := self._later) is not None:
             later.work(torch.get_num_threads())
             later.hold_devices()
-            with self._copying:
-                self._look_for_broken_promise(is_last=True)
+            self._look_for_broken_promise(is_last=True)
 
     def finish(self) -> Contents:
         """For the thread in the background."""
-        with self._copying:
-            self._copies[1].work(threads=1)
+        self._copies[1].work(threads=1)
         sums = {number: value for copy in self._copies for number, value in copy.sums(self._keys).items()}
         items = [_describe(key, self._sources[n], sums.get(n, 0)) for key, n in self._numbers.items()]
         dumped = {k: v.data if isinstance(v, Dumped) else dump(k, v) for k, v in self._values.items()}

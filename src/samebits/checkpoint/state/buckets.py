@@ -8,17 +8,25 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ...model.errors import CheckpointWarning
-from ...torch_private.checkpointing import buckets_of, rehearse_backward, rounds_by_bucket, sort_buckets
+from ...torch_private.checkpointing import (
+    buckets_of,
+    gradients_in_buckets,
+    rehearse_backward,
+    rounds_by_bucket,
+    sort_buckets,
+)
 from .parts import Origin, Part
 
 
 class Buckets(Part):
     def __init__(self) -> None:
         self.names: Mapping[int, str] = {}  # of the job's weights, by their ids
+        self.views: dict[int, torch.Tensor] = {}  # for `Gradients`
         self._wrappers: weakref.WeakValueDictionary[str, Any] | None = None
         self._sorted: dict[str, list[list[int]]] = {}
 
@@ -29,7 +37,11 @@ class Buckets(Part):
             if name not in self._sorted and rounds_by_bucket(ddp) and sort_buckets(ddp):
                 self._sorted[name] = buckets_of(ddp)
         return {
-            name: {"buckets": self._sorted.get(name), "syncs_buffers": ddp.require_forward_param_sync}
+            name: {
+                "buckets": self._sorted.get(name),
+                "syncs_buffers": ddp.require_forward_param_sync,
+                "views": gradients_in_buckets(ddp),
+            }
             for name, ddp in self._wrappers.items()
         }
 
@@ -41,6 +53,9 @@ class Buckets(Part):
             if state["buckets"] is not None and (reason := _put_in_order(wrappers.get(name), state["buckets"])):
                 message = f"The resume will not be exact: DDP will sum the next gradients in another order, {reason}."
                 warnings.warn(message, CheckpointWarning, stacklevel=1)
+            if state["views"] and name in wrappers and wrappers[name].gradient_as_bucket_view:
+                given = dict(enumerate(rehearse_backward(wrappers[name])))
+                self.views.update((id(given[n][0]), given[n][1]) for n in given.keys() & state["views"])
 
     def _find_wrappers(self) -> dict[str, Any]:
         """By the name of the first weight in each. Users often give us the module within, so look everywhere."""

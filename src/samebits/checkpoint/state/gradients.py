@@ -1,4 +1,4 @@
-"""Gradients that are part-way through accumulation. Those that a step has used up are not worth a copy."""
+"""Gradients that are part-way through accumulation. Those that a step has used up are mostly not worth a copy."""
 
 from __future__ import annotations
 
@@ -13,34 +13,38 @@ from .parts import Mark, Origin, Part, Stored, is_as_marked, mark_of, refuse
 
 
 class Gradients(Part):
-    def __init__(self) -> None:
-        self.weights: Mapping[str, torch.Tensor] = {}
-        self._at_step: dict[int, Mark] = {}  # by the id of the weight
-        self._carried_on: set[int] = set()
+    """`views` has, by the id of a weight, the place in DDP's buckets that its gradient must be restored to."""
 
-    def after_step(self, optimizer: Optimizer, *_: object) -> None:
-        """A loop that fills the same gradient again zeroes it in place, or never does. Then it is state."""
-        for weight in weights_in(optimizer):
-            if (gradient := weight.grad) is not None:
-                before, now = self._at_step.get(id(weight)), mark_of(gradient)
-                self._at_step[id(weight)] = now
-                if before is not None and before[0]() is gradient and before[1] != now[1]:
-                    self._carried_on.add(id(weight))
+    def __init__(self, views: dict[int, torch.Tensor]) -> None:
+        self.weights: Mapping[str, torch.Tensor] = {}
+        self._views = views
+        self._at_step: dict[str, dict[int, Mark]] = {}  # for each optimizer, by the id of the weight
+        self._are_dropped: dict[str, bool] = {}  # for each optimizer, once two steps have shown it
+
+    def after_step(self, name: str, optimizer: Optimizer) -> None:
+        """A loop that keeps a gradient for the next step zeroes it in place, or never does. Then it is state."""
+        before = self._at_step.get(name)
+        now = self._at_step[name] = {id(w): mark_of(w.grad) for w in weights_in(optimizer) if w.grad is not None}
+        if before and self._are_dropped.get(name, True):
+            self._are_dropped[name] = not any(now[key][0]() is before[key][0]() for key in now.keys() & before.keys())
 
     def capture(self) -> Any:
-        return {
+        spent = {k: m for name, marks in self._at_step.items() if self._are_dropped.get(name) for k, m in marks.items()}
+        values = {
             name: weight.grad
             for name, weight in self.weights.items()
-            if weight.grad is not None
-            and (id(weight) in self._carried_on or not is_as_marked(weight.grad, self._at_step.get(id(weight))))
+            if weight.grad is not None and not is_as_marked(weight.grad, spent.get(id(weight)))
         }
+        return {"values": values, "are_dropped": self._are_dropped}
 
     def fit(self, saved: Any, origin: Origin) -> None:
-        for name in saved.keys() & self.weights.keys():
-            if isinstance(stored := saved[name], Stored):
+        for name in saved["values"].keys() & self.weights.keys():
+            if isinstance(stored := saved["values"][name], Stored):
                 refuse([stored.change_from(self.weights[name])] * (stored.item.shape != self.weights[name].shape))
                 stored.allocate(like=self.weights[name])
 
     def load(self, saved: Any, origin: Origin) -> None:
+        self._at_step, self._are_dropped = {}, saved["are_dropped"]
         for name, weight in self.weights.items():
-            weight.grad = saved.get(name)
+            gradient, view = saved["values"].get(name), self._views.pop(id(weight), None)
+            weight.grad = gradient if gradient is None or view is None else view.copy_(gradient)

@@ -7,20 +7,24 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 
 from ... import torch_private
-from ...model.errors import CheckpointWarning, UsageError
-from ...torch_private.checkpointing import has_unreduced_gradients
+from ...model.errors import CheckpointError, CheckpointWarning, UsageError
+from ...torch_private.checkpointing import has_unreduced_gradients, run_first
+from ..interruptions import USE_A_FLAG
 from ..stored.manifest import OWN
 from .buckets import Buckets
+from .containers import ContainerPart, Histories
 from .generators import is_generator
 from .gradients import Gradients
 from .loaders import follow
 from .modules import ModulePart, TransientBuffers, Within, walk, weights_of
-from .objects import Container, GeneratorPart, GlobalGenerators, Kinds, LoaderPart, ObjectPart, TensorPart
+from .objects import GeneratorPart, GlobalGenerators, Kinds, LoaderPart, ObjectPart, TensorPart
 from .optimizers import OptimizedWeights, OptimizerPart, Settings, stepping_core, tensors_owned_by, weights_in
 from .parts import Part
 
@@ -36,17 +40,23 @@ class Holdings:
         self.names = list(self._holders)
         self._optimizers: dict[str, Optimizer] = self._of_type(Optimizer)
         self._positions = {name: follow(loader, name) for name, loader in self._of_type(DataLoader).items()}
-        self._gradients, self._buckets, self._transient = Gradients(), Buckets(), TransientBuffers()
-        self._hooks = []
-        self._hooked = [core for core in map(stepping_core, self._optimizers.values()) if "defaults" in vars(core)]
-        for optimizer in self._hooked:
-            self._hooks.append(optimizer.register_step_post_hook(_uncompiled(self._gradients.after_step)))
-            if before_step is not None:
-                self._hooks.append(optimizer.register_step_pre_hook(_uncompiled(lambda *_: before_step())))
+        self._containers: dict[str, ContainerPart] = self._of_type(ContainerPart)
+        self._buckets, self._transient = Buckets(), TransientBuffers()
+        self._gradients, self._before_step = Gradients(self._buckets.views), before_step
+        cores = {name: stepping_core(optimizer) for name, optimizer in self._optimizers.items()}
+        self._hooked = {name: core for name, core in cores.items() if "defaults" in vars(core)}
+        self.in_mid_step: set[str] = set()
+        self._hooks = [hook for name, core in self._hooked.items() for hook in self._hook(name, core)]
         self.parts()  # so that buffers are seen before they change
 
     def capture(self) -> dict[str, Any]:
+        if self.in_mid_step:
+            raise CheckpointError(
+                f"{min(self.in_mid_step)} has not finished its step(), so the state is half updated. {USE_A_FLAG}"
+            )
         parts = self.parts()
+        if unmade := [name for name, weight in self._gradients.weights.items() if is_lazy(weight)]:
+            raise CheckpointError(f"cannot save {unmade[0]}: its lazy module has not made it yet")
         if any(has_unreduced_gradients(module) for _, _, module in self._within):
             message = (
                 "A resume from this checkpoint will not be exact: FSDP holds gradients that it has not reduced. Save "
@@ -57,7 +67,9 @@ class Holdings:
         return users | {name: part.capture() for name, part in parts.items()}
 
     def addresses_of_optimized(self) -> set[int]:
-        tensors = (torch_private.local_part(t) for optimizer in self._hooked for t in tensors_owned_by(optimizer))
+        tensors = (
+            torch_private.local_part(t) for optimizer in self._hooked.values() for t in tensors_owned_by(optimizer)
+        )
         return {tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided}
 
     def parts(self) -> dict[str, Part]:
@@ -81,6 +93,7 @@ class Holdings:
         return {
             f"{OWN}.kinds": Kinds(self._of_type((Optimizer, LRScheduler))),
             f"{OWN}.ddp": self._buckets,
+            f"{OWN}.containers": Histories(self._containers),
             **{name: part for name, part in in_order if isinstance(part, ModulePart)},
             **{
                 f"{OWN}.weights.{n}": OptimizedWeights(n, optimizer, names) for n, optimizer in self._optimizers.items()
@@ -97,11 +110,27 @@ class Holdings:
         for position in self._positions.values():
             position.close()
 
+    def _hook(self, name: str, optimizer: Optimizer) -> list[RemovableHandle]:
+        def before(*_: object) -> None:
+            if self._before_step is not None:
+                self._before_step()
+            self.in_mid_step.add(name)
+
+        def after(*_: object) -> None:
+            self.in_mid_step.discard(name)
+            self._gradients.after_step(name, optimizer)
+
+        run_first(last := optimizer.register_step_post_hook(_uncompiled(after)))  # the user's own may save
+        return [optimizer.register_step_pre_hook(_uncompiled(before)), last]
+
     def _part(self, name: str, holder: Any, within: Within | None, any_weight: torch.Tensor | None) -> Part:
         if within is not None:
             return ModulePart(name, holder, within)
         if name in self._optimizers:
             return OptimizerPart(name, holder)
+        if isinstance(holder, ContainerPart):
+            holder.weight = any_weight
+            return holder
         if name in self._positions:
             return LoaderPart(self._positions[name])
         if isinstance(holder, torch.Tensor):
@@ -112,7 +141,7 @@ class Holdings:
         return {name: holder for name, holder in self._holders.items() if isinstance(holder, kind)}
 
 
-_ORDER = (ModulePart, TensorPart, OptimizerPart, ObjectPart, LoaderPart, GeneratorPart)
+_ORDER = (ModulePart, TensorPart, OptimizerPart, ObjectPart, ContainerPart, LoaderPart, GeneratorPart)
 
 
 def _is_holder(value: object) -> bool:
@@ -132,7 +161,7 @@ def _holders_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, dict) and (hasattr(value, "_metadata") or value.keys() == {"state", "param_groups"}):
         raise UsageError(f"{name} is what state_dict() returned; give the Checkpointer the object itself")
     elif isinstance(value, dict | list):
-        yield name, Container(value)
+        yield name, ContainerPart(name, value)
     elif value is not None:
         raise UsageError(
             f"{name} is a {type(value).__name__}, which restore() could not set. Give an object with state_dict() and "

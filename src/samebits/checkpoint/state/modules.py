@@ -11,10 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from ... import torch_private
+from ...fingerprints.tensors import has_data, is_plain
+from ...fingerprints.values import fingerprint
 from ...torch_private.checkpointing import transient_buffers
 from .parts import Mark, Origin, Part, Stored, is_as_marked, key_changes, mark_of, refuse
 
 Within = list[tuple[str, str, torch.nn.Module]]  # as `walk` gives them
+_SMALL_BYTES = 64 << 10
 _WRAPPERS = (DistributedDataParallel, torch.nn.DataParallel)
 _INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -53,6 +56,8 @@ class ModulePart(Part):
             if is_lazy(tensor) or key.endswith("_extra_state") or tensor.numel() == 0:  # loading gives it its shape
                 continue
             if not stored.has_form_of(tensor):
+                if self._is_of_observer(key):
+                    continue
                 changes.append(stored.change_from(tensor))
                 continue
             stored.go_into(tensor)
@@ -73,6 +78,12 @@ class ModulePart(Part):
         vars(state).update(getattr(live, "__dict__", {}))  # the versions of the modules
         self._module.load_state_dict(state)
 
+    def _is_of_observer(self, key: str) -> bool:
+        """Those of quantization find their shapes in the first forward pass, or on loading."""
+        prefix = f"{self._name}.{key}".rpartition(".")[0] + "."
+        kinds = (kind for plain, _, module in self._within if plain == prefix for kind in type(module).__mro__)
+        return any(kind.__module__.startswith("torch.ao.quantization.") for kind in kinds)
+
     def _plain(self, key: str) -> str:
         prefix = key[: key.rfind(".") + 1]
         return self._prefixes.get(prefix, prefix) + key[len(prefix) :]
@@ -88,35 +99,46 @@ def weights_of(within: Within) -> dict[str, torch.Tensor]:
 
 
 class TransientBuffers(Part):
-    """Buffers with persistent=False are mostly caches, which the program makes anew. Those that change are state."""
+    """Buffers with persistent=False are mostly caches, which the program makes anew. Those that change are state.
+
+    Version counters miss some writes, and to look at the bits would wait for the device. So small ones are all saved.
+    """
 
     def __init__(self) -> None:
         self._places: dict[str, tuple[torch.nn.Module, str]] = {}
-        self._at_first: dict[str, Mark] | None = None
+        self._marks: dict[str, Mark] | None = None  # of the large ones, as they were at first
+        self._first_bits: list[str] = []  # of the small ones
+        self._to_load: set[str] = set()
 
     def look_at(self, within: Within) -> None:
         self._places = {prefix + name: (m, name) for prefix, _, m in within for name in transient_buffers(m)}
-        if self._at_first is None:
-            self._at_first = {key: mark_of(buffer) for key, buffer in self._buffers().items()}
+        if self._marks is None:
+            buffers = self._buffers()
+            small = {key: b for key, b in buffers.items() if has_data(b) and is_plain(b) and b.nbytes <= _SMALL_BYTES}
+            self._marks = {key: mark_of(buffer) for key, buffer in buffers.items() if key not in small}
+            self._first_bits = [f"{key} {fingerprint(buffer)}" for key, buffer in sorted(small.items())]
 
     def capture(self) -> Any:
-        at_first = self._at_first or {}
-        return {
-            key: buffer
-            for key, buffer in sorted(self._buffers().items())
-            if not is_as_marked(buffer, at_first.get(key))
-        }
+        marks = self._marks or {}
+        values = {key: b for key, b in sorted(self._buffers().items()) if not is_as_marked(b, marks.get(key))}
+        return {"values": values, "first_bits": self._first_bits}
 
     def fit(self, saved: Any, origin: Origin) -> None:
-        buffers = self._buffers()
-        for key, stored in saved.items():
-            if isinstance(stored, Stored) and key in buffers:
+        """A cache that never changed, and that the program now makes otherwise, stays as it is made."""
+        buffers, made_otherwise = self._buffers(), set(saved["first_bits"]).difference(self._first_bits)
+        self._to_load = saved["values"].keys() & self._places.keys()
+        for key, stored in saved["values"].items():
+            if not isinstance(stored, Stored) or key not in buffers:
+                continue
+            if f"{key} {stored.item.fingerprint}" in made_otherwise:
+                self._to_load.remove(key)
+            else:
                 (stored.go_into if stored.has_form_of(buffers[key]) else stored.allocate)(buffers[key])
 
     def load(self, saved: Any, origin: Origin) -> None:
-        for key in saved.keys() & self._places.keys():
-            setattr(*self._places[key], saved[key])
-            (self._at_first or {}).pop(key, None)
+        for key in self._to_load:
+            setattr(*self._places[key], saved["values"][key])
+            (self._marks or {}).pop(key, None)
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         buffers = {key: getattr(module, name, None) for key, (module, name) in self._places.items()}

@@ -1,4 +1,4 @@
-"""All other state: objects with state_dict(), dicts, lists, lone tensors, generators and loaders."""
+"""All other state: objects with state_dict(), lone tensors, generators and loaders."""
 
 from __future__ import annotations
 
@@ -47,29 +47,6 @@ class ObjectPart(Part):
 
     def load(self, saved: Any, origin: Origin) -> None:
         self._holder.load_state_dict(saved)
-
-
-class Container:
-    """A dict or a list of the user's, which is refilled in place."""
-
-    def __init__(self, container: Any) -> None:
-        self._container = container
-
-    def state_dict(self) -> Any:
-        return self._container
-
-    def load_state_dict(self, saved: Any) -> None:
-        for key, value in (
-            self._container.items() if isinstance(saved, Mapping) else enumerate(self._container[: len(saved)])
-        ):
-            if _is_like(value, saved[key]):  # the program may know this tensor by another name too
-                saved[key] = value.copy_(saved[key])
-        self._container.clear()
-        (self._container.update if isinstance(saved, Mapping) else self._container.extend)(saved)
-
-
-def _is_like(live: object, saved: object) -> bool:
-    return isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor) and live.shape == saved.shape
 
 
 class TensorPart(Part):

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from ... import torch_private
 from ..shards import dtype_name
+from .objects import TensorPart
 from .parts import Origin, Part, Stored, form, refuse
 from .trees import leaves_by_path
 
@@ -79,7 +80,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 class OptimizedWeights(Part):
-    """Only compared, never loaded."""
+    """Which weights it has; and the values of those that nothing else holds, such as master copies in float32."""
 
     def __init__(self, name: str, optimizer: Optimizer, names: Mapping[int, str]) -> None:
         self._name, self._optimizer, self._names = name, optimizer, names
@@ -87,6 +88,7 @@ class OptimizedWeights(Part):
     def capture(self) -> Any:
         weights = weights_in(self._optimizer)
         return {
+            "values": {number: weight for number, weight in enumerate(weights) if id(weight) not in self._names},
             "groups": [len(group["params"]) for group in self._optimizer.param_groups],
             "names": [self._names.get(id(weight)) for weight in weights],
             "forms": [form(dtype_name(weight.dtype), weight.shape) for weight in weights],
@@ -96,7 +98,8 @@ class OptimizedWeights(Part):
         live = self.capture()
         if saved["groups"] != live["groups"]:
             sizes = f"{saved['groups']} weights in the checkpoint but {live['groups']} here"
-            refuse([f"the groups of {self._name} have {sizes}"])
+            cure = ". Add its later groups before restore()" * (len(saved["groups"]) > len(live["groups"]))
+            refuse([f"the groups of {self._name} have {sizes}{cure}"])
         changes = []
         for number, names in enumerate(zip(saved["names"], live["names"], strict=True)):
             forms = saved["forms"][number], live["forms"][number]
@@ -104,6 +107,16 @@ class OptimizedWeights(Part):
             if was != now:
                 changes.append(f"weight {number} of {self._name} is {was} in the checkpoint but {now} here")
         refuse(changes)
+        for part, stored in self._unnamed(saved):
+            part.fit(stored, origin)
+
+    def load(self, saved: Any, origin: Origin) -> None:
+        for part, value in self._unnamed(saved):
+            part.load(value, origin)
+
+    def _unnamed(self, saved: Any) -> list[tuple[TensorPart, Any]]:
+        weights = weights_in(self._optimizer)
+        return [(TensorPart(f"weight {n} of {self._name}", weights[n]), v) for n, v in saved["values"].items()]
 
 
 class Settings:

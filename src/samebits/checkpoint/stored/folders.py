@@ -82,14 +82,15 @@ class Folder:
         self.unmark()
         self.storage.remove_folder(self.name)
 
-    def is_ours(self) -> bool:
+    def names_if_ours(self) -> list[str] | None:
         """A link may lead to another job's checkpoint."""
         if isinstance(self.storage, DiskStorage) and os.path.islink(self.storage.path_of(self.name)):
-            return False
+            return None
         try:
-            return self.manifest().kind == KIND
+            manifest = self.manifest()
         except (DamagedCheckpointError, FormatError):
-            return False
+            return None
+        return manifest.names if manifest.kind == KIND else None
 
 
 def condition_of(names: Mapping[str, object]) -> Condition:
@@ -107,6 +108,11 @@ def folders_in(storage: Storage) -> list[Folder]:
     matches = (_NAME.fullmatch(name) for name, size in storage.entries().items() if size is None)
     found = [Folder(storage, match[0], int(match[1]), int(match[2] or 1)) for match in matches if match]
     return sorted(found, key=lambda folder: folder.age, reverse=True)
+
+
+def emptied_in(storage: Storage, after: int) -> list[Folder]:
+    """Those without any file: purged, or left by a kill just as they were made or deleted."""
+    return [folder for folder in folders_in(storage) if folder.age[0] > after and not storage.entries(folder.name)]
 
 
 def folder_at(location: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Folder:

@@ -17,7 +17,7 @@ from .folders import Folder
 from .storage import Storage
 
 SLOTS = 2
-_TOKEN_FILE, _OWNER_FILE = ".samebits-memory", "owner"
+_TOKEN_FILE, _OWNER_FILE = "samebits-memory", "owner"  # not hidden, so that `rm -r directory/*` takes it
 _TOKEN = re.compile(r"[0-9a-f]{16}")
 _TIER = re.compile(rf"({_TOKEN.pattern})-rank-\d+-of-(\d+)")
 _LIFETIME_SECONDS = 24 * 3600

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 
 from ...model.errors import CheckpointWarning
+from ...model.wording import listed
 from .folders import Condition, Folder, folders_in
 
 
@@ -13,9 +14,10 @@ class Retention:
         self._keep = keep
         self._has_told = False
         self.damaged: set[str] = set()  # these take none of the places
+        self._of_others: set[str] = set()
         self._complete: set[str] = set()  # which spares an object store a listing of each
 
-    def after(self, newest: Folder) -> None:
+    def after(self, newest: Folder, names: list[str]) -> None:
         """Checkpoints of later steps than this one are left alone: they are another history's."""
         self.damaged.discard(newest.name)
         kept, folders = {newest.step}, folders_in(newest.storage)
@@ -26,11 +28,24 @@ class Retention:
                 folder.discard()
             elif condition is Condition.COMPLETE:
                 self._complete.add(folder.name)
-                if folder.step not in kept and (self._keep is None or len(kept) < self._keep):
+                if self._keep is None or (folder.step not in kept and len(kept) < self._keep):
                     kept |= set() if folder.name in self.damaged else {folder.step}
-                elif folder.is_ours():
+                elif self._is_like_ours(folder, names):
                     self._complete.remove(folder.name)
                     folder.discard()
+
+    def _is_like_ours(self, folder: Folder, names: list[str]) -> bool:
+        """What has a name that ours lack is not replaced by them."""
+        if folder.name in self._of_others or (held := folder.names_if_ours()) is None:
+            return False
+        if others := [name for name in held if name not in names]:
+            self._of_others.add(folder.name)
+            message = (
+                f"{folder} is not deleted, since it holds {listed(others)} and newer checkpoints do not. If another "
+                "Checkpointer has saved it, give each a directory of its own."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+        return not others
 
     def _tell_of_later(self, later: list[Folder], newest: Folder) -> None:
         rivals = (f for f in later if f.name not in self.damaged and f.condition() is Condition.COMPLETE)
