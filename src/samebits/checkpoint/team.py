@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import datetime
 import pickle
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,21 +19,19 @@ from .state.values import as_bytes
 
 _Mine = TypeVar("_Mine")
 _Answer = TypeVar("_Answer")
+# They live as long as the job's group. To end one sooner could cut off its last message.
+_twins: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class Team:
     def __init__(self, group: Any, timeout: float) -> None:
         self.rank, self.size, self._group, self._timeout = 0, 1, None, timeout
         if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
-            ranks = None if group is None else dist.get_process_group_ranks(group)
-            self.size = dist.get_world_size(group)
+            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             try:
-                self._group = dist.new_group(
-                    ranks, datetime.timedelta(seconds=timeout), "gloo", use_local_synchronization=group is not None
-                )
+                self._group = _gloo_twin(dist.group.WORLD if group is None else group, timeout)
             except RuntimeError as error:
                 raise self._lost(error) from error
-            self.rank = self._group.rank()
 
     def decide(self, contribute: Callable[[], _Mine], judge: Callable[[list[_Mine]], Sequence[_Answer]]) -> _Answer:
         """Each rank contributes, and the first rank gives each its answer. An error anywhere is raised everywhere."""
@@ -83,6 +82,14 @@ class Team:
             f"another rank has died, or did not answer within {self._timeout:g} s. Every rank must make the same "
             f"calls of the Checkpointer ({str(error).splitlines()[0][-200:]})"
         )
+
+
+def _gloo_twin(group: Any, timeout: float) -> Any:
+    """Not by new_group(), which needs the other ranks too, or that these have each made equally many groups."""
+    twins = _twins.setdefault(group, [])
+    store = dist.PrefixStore(f"samebits/{len(twins)}", group.get_group_store())  # type: ignore[attr-defined]
+    twins.append(dist.ProcessGroupGloo(store, group.rank(), group.size(), datetime.timedelta(seconds=timeout)))
+    return twins[-1]
 
 
 def attempt(work: Callable[[], Any]) -> Any:
