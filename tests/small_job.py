@@ -1,6 +1,7 @@
 """A small job with every kind of state, for the Checkpointer's tests."""
 
 import json
+import mmap
 import random
 from pathlib import Path
 
@@ -63,9 +64,8 @@ class Job:
 
 
 def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 4
-    path.write_bytes(data)
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        data[offset] ^= 4
 
 
 def flip_in(folder, key, piece=0):

@@ -10,11 +10,13 @@ import pytest
 from click.testing import CliRunner
 from small_job import Job, flip, flip_in
 
-from samebits import Checkpointer, CheckpointWarning, DamagedCheckpointError
+from samebits import Checkpointer, CheckpointError, CheckpointWarning, DamagedCheckpointError
+from samebits.checkpoint.restoring import restoring
 from samebits.checkpoint.stored import disk, manifest
 from samebits.checkpoint.stored.folders import MARKER
 from samebits.checkpoint.verify import verify_checkpoints
 from samebits.cli.verify import verify
+from samebits.fingerprints import native
 from samebits.model.errors import FormatError, UsageError
 
 
@@ -76,6 +78,20 @@ def test_a_large_file_is_verified_whether_it_is_cached_or_not(tmp_path, monkeypa
     (tmp_path / "step-00000001/__0_0.distcp").read_bytes()
     assert job.train().checkpoints.restore(1) == 1
     assert job.bits() == bits[1]
+
+
+@pytest.mark.skipif(native.KERNEL is None, reason="the C kernel is not built")
+def test_a_mapped_file_that_changes_after_it_was_verified(tmp_path, monkeypatch):
+    job, copy_into = Job(tmp_path, width=30_000), restoring.copy_into
+    job.train_and_save(1)
+
+    def damage_and_copy(*arguments):
+        flip_in(tmp_path / "step-00000001", "model.0.weight")
+        copy_into(*arguments)
+
+    monkeypatch.setattr(restoring, "copy_into", damage_and_copy)
+    with pytest.raises(CheckpointError, match=r"model\.0\.weight changed in the file"):
+        job.checkpoints.restore()
 
 
 def test_a_manifest_that_an_editor_has_saved_is_sound_and_a_newer_format_is_no_damage(tmp_path):

@@ -21,7 +21,7 @@ from ..stored.folders import Folder
 from ..stored.manifest import STRUCTURE, Item, Manifest, of_bytes
 from ..team import Team
 from .fetching import Fetcher, require_sizes
-from .staging import Staged, is_whole, stage
+from .staging import Staged, copy_into, is_whole, stage
 
 _Sums = list[tuple[int, Box, int, bool]]  # an item's number, a box, its sum, and whether that is in doubt
 
@@ -48,7 +48,7 @@ class Restoring:
             (stored.item, local) for stored, local in zip(self._stored, targets, strict=True) if local.tensor.numel()
         ]
         wanted = [(item, box_at(local.offsets, local.tensor.shape)) for item, local in needed]
-        self._targets = [local.tensor for _, local in needed]
+        self._targets = [local for _, local in needed]
         self._staged, damaged = stage(self._fetcher, manifest, wanted, self._files_to_check())
         _require_none([_where(staged) for staged in self._staged if staged.is_sound is False] + damaged)
         numbers = {id(item): number for number, item in enumerate(manifest.items)}
@@ -107,8 +107,7 @@ class Restoring:
 
     def _load(self) -> None:
         with torch.no_grad():
-            for target, staged in zip(self._targets, self._staged, strict=True):
-                target.copy_(staged.tensor)
+            copy_into(self._targets, self._staged)
             for name, part in self._parts.items():
                 saved = map_leaves(self._saved[name], lambda leaf: leaf.target if isinstance(leaf, Stored) else leaf)
                 part.load(saved, self._origin)

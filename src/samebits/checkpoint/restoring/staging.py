@@ -1,4 +1,4 @@
-"""Brings the boxes that a rank needs into host memory, with their keyed sums. No live tensor is touched."""
+"""Brings the boxes that a rank needs into host memory, with their keyed sums, and from there into the live tensors."""
 
 from __future__ import annotations
 
@@ -8,12 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
+from ...fingerprints import native
 from ...fingerprints.definition import MASK, header
 from ...fingerprints.sums import finish_sums, start_sums
-from ...model.errors import DamagedCheckpointError
+from ...fingerprints.tensors import is_ordinary
+from ...model.errors import CheckpointError, DamagedCheckpointError
+from ...model.wording import listed
 from ..buffers import tensor_on
 from ..reading.tensors import Box, overlap, volume
 from ..shards import Local
+from ..spans import Spans
 from ..stored.manifest import Item, Manifest, Piece, Place, as_text, of_bytes
 from .fetching import Fetcher, frames_of
 
@@ -58,6 +62,23 @@ def stage(
     sums = finish_sums(start_sums([(local.tensor, local.positions) for local in boxes]))
     staged = zip(wanted, tensors, sums, pieces, strict=True)
     return [Staged(item, box, tensor, total, piece) for (item, box), tensor, total, piece in staged], damaged
+
+
+def copy_into(targets: Sequence[Local], staged: Sequence[Staged]) -> None:
+    """The kernel's copy is the faster, and shows whether a mapped file still gives what was verified."""
+    spans = Spans()
+    for number, (target, source) in enumerate(zip(targets, staged, strict=True)):
+        is_alike = target.tensor.is_cpu and target.tensor.dtype == source.tensor.dtype and is_ordinary(target.tensor)
+        if native.KERNEL is not None and is_alike:
+            spans.add(number, target._replace(tensor=source.tensor), target.tensor.data_ptr())
+        else:
+            target.tensor.copy_(source.tensor)
+    spans.copy(torch.get_num_threads())
+    torch.autograd.graph.increment_version([target.tensor for target in targets])
+    if changed := [staged[n].item.key for n, total in spans.sums().items() if total != staged[n].keyed_sum]:
+        raise CheckpointError(
+            f"{listed(changed)} changed in the file as it was loaded, so the job's state is not sound"
+        )
 
 
 def whole_box(item: Item) -> Box:

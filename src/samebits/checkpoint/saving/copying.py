@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 import torch
 
 from ...fingerprints import native
-from ...fingerprints.definition import MASK
 from ...fingerprints.sums import Pending, finish_sums, start_sums
 from ...model.errors import CheckpointError
 from ...torch_private import unobserved
 from ..buffers import Buffer, tensor_on
 from ..shards import Local
+from ..spans import Spans
 
 Task = tuple[int, Local, int]  # a number to give the sum under, the source, and where in the buffer it goes
 
@@ -25,20 +24,16 @@ class Copy:
     """Of some tensors. It has begun on each CUDA device; in host memory, it goes on while a thread is in `work`."""
 
     def __init__(self, buffer: Buffer, tasks: Sequence[Task], are_ordinary: Sequence[bool]) -> None:
-        self._buffer = buffer
-        self._spans, self._targets, self._progress = array("Q"), array("Q"), array("Q", [0, 0])
-        self._owners: list[int] = []
-        self._storages: list[Any] = []  # `tensor.data = other` must not free what is still to be read
+        self._buffer, self._spans = buffer, Spans()
         self._apart: list[tuple[Task, int | Pending]] = []
         self._events: list[tuple[torch.device, Any]] = []
         others: dict[torch.device, list[Task]] = defaultdict(list)
         for task in tasks:
             tensor = task[1].tensor
             if native.KERNEL is not None and tensor.is_cpu and are_ordinary[task[0]]:
-                self._add_spans(*task)
+                self._spans.add(task[0], task[1], buffer.address + task[2])
             elif tensor.nbytes:
                 others[tensor.device].append(task)
-        self._sums = array("Q", bytes(8 * len(self._owners)))
         for device, on_device in others.items():
             if device.type == "cuda":
                 self._start_on_side_stream(device, on_device)
@@ -46,9 +41,7 @@ class Copy:
                 self._copy_apart(on_device, is_queued=False)
 
     def work(self, threads: int) -> None:
-        """Any number of threads may call this. Each returns once the whole copy is done."""
-        if native.KERNEL is not None and self._owners:
-            native.KERNEL.copy_spans(self._spans, self._targets, self._sums, self._progress, threads)
+        self._spans.copy(threads)
 
     def hold_devices(self) -> None:
         """What is queued on a device from now on waits for the copy. The host does not."""
@@ -59,9 +52,7 @@ class Copy:
         """What did not go through the fused loop is compared with its copy here."""
         for _, event in self._events:
             event.synchronize()
-        totals: dict[int, int] = defaultdict(int)
-        for owner, value in zip(self._owners, self._sums, strict=True):
-            totals[owner] = (totals[owner] + value) & MASK
+        totals = self._spans.sums()
         with unobserved():
             live = finish_sums([started for _, started in self._apart])
             copied = finish_sums(start_sums([(self._target(task), task[1].positions) for task, _ in self._apart]))
@@ -70,16 +61,6 @@ class Copy:
                 raise CheckpointError(f"the copy of {names[number]} is not the live tensor: it changed meanwhile")
             totals[number] = of_live
         return totals
-
-    def _add_spans(self, number: int, source: Local, start: int) -> None:
-        tensor, positions = source.tensor, source.positions
-        address, target, run = tensor.data_ptr(), self._buffer.address + start, tensor.nbytes // len(positions)
-        self._storages.append(tensor.untyped_storage())
-        for position in positions:
-            self._spans.extend((address, run, position))
-            self._targets.append(target)
-            self._owners.append(number)
-            address, target = address + run, target + run
 
     def _start_on_side_stream(self, device: torch.device, tasks: Sequence[Task]) -> None:
         self._buffer.pin()
