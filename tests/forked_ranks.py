@@ -1,5 +1,6 @@
 """Checks the replicas guarantee on ranks forked from a process that has torch, which is far cheaper than torchrun."""
 
+import contextlib
 import multiprocessing.connection
 import os
 import runpy
@@ -55,7 +56,8 @@ def _as_rank(work, store, rank, world, *arguments):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
     _kept = work(rank, *arguments)  # until the other ranks are done too
     if torch.distributed.is_initialized():
-        torch.distributed.barrier()
+        with contextlib.suppress(RuntimeError):  # another rank has died, as its own exit code tells
+            torch.distributed.barrier()
     os._exit(0)
 
 
