@@ -210,10 +210,8 @@ def main(mib, layers):
     print(f"\n{job.size / 2**20:,.0f} MiB in {len(job.tensors):,} tensors")
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
         os.chdir(folder)
-        for measure in (measure_memory, measure_default, measure_lazy, measure_restore):
+        for measure in (measure_memory, measure_default, measure_lazy, measure_restore, measure_loop):
             measure(job)
-        if (mib, layers) == SIZES[0]:
-            measure_loop(job)
 
 
 if __name__ == "__main__":
