@@ -1,6 +1,7 @@
 """Checks the replicas guarantee on ranks forked from a process that has torch, which is far cheaper than torchrun."""
 
 import contextlib
+import gc
 import multiprocessing.connection
 import os
 import runpy
@@ -51,6 +52,7 @@ def _rank(script, plan, rank, world, launch):
 
 def _as_rank(work, store, rank, world, *arguments):
     torch = sys.modules["torch"]
+    gc.freeze()  # to walk the inherited objects would copy all their pages
     torch.set_num_threads(1)
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)

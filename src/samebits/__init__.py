@@ -12,24 +12,32 @@ if TYPE_CHECKING:
     from .fingerprints.shards import Shard, combine_shards, fingerprint_shard
     from .fingerprints.values import Fingerprint, fingerprint
     from .model.errors import (
+        AuditError,
         CheckpointError,
         CheckpointMismatchError,
         CheckpointWarning,
         DamagedCheckpointError,
+        ParallelError,
+        ParallelWarning,
         PinWarning,
         SamebitsError,
     )
+    from .parallel.data_parallel import InvariantDataParallel
     from .pins.apply import Pinned, pin
     from .probe.marker import step
 
 __version__ = "0.1.0"
 __all__ = [
+    "AuditError",
     "CheckpointError",
     "CheckpointMismatchError",
     "CheckpointWarning",
     "Checkpointer",
     "DamagedCheckpointError",
     "Fingerprint",
+    "InvariantDataParallel",
+    "ParallelError",
+    "ParallelWarning",
     "PinWarning",
     "Pinned",
     "SamebitsError",
@@ -43,12 +51,16 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AuditError": ".model.errors",
     "CheckpointError": ".model.errors",
     "CheckpointMismatchError": ".model.errors",
     "CheckpointWarning": ".model.errors",
     "Checkpointer": ".checkpoint.checkpointer",
     "DamagedCheckpointError": ".model.errors",
     "Fingerprint": ".fingerprints.values",
+    "InvariantDataParallel": ".parallel.data_parallel",
+    "ParallelError": ".model.errors",
+    "ParallelWarning": ".model.errors",
     "PinWarning": ".model.errors",
     "Pinned": ".pins.apply",
     "SamebitsError": ".model.errors",

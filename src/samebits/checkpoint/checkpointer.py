@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import logging
-import operator
 import os
 import sys
 import threading
@@ -22,6 +21,7 @@ from ..model.errors import (
     DamagedCheckpointError,
     UsageError,
 )
+from ..model.numbers import whole_number
 from ..model.wording import count, listed
 from .buffers import Buffer
 from .interruptions import USE_A_FLAG, is_called_from, is_in_signal_handler
@@ -31,6 +31,7 @@ from .saving.saver import Saver
 from .saving.snapshot import Snapshot
 from .saving.writing import Label
 from .state.holdings import Holdings
+from .state.objects import GlobalGenerators
 from .state.parts import Origin
 from .stored.folders import Folder, emptied_in, folder_at
 from .stored.manifest import Manifest
@@ -73,7 +74,7 @@ class Checkpointer:
         group: Any = None,
         timeout: float = 1800,
     ) -> None:
-        if keep is not None and _natural(keep, "keep") < 1:
+        if keep is not None and whole_number(keep, "keep") < 1:
             raise UsageError("keep must be at least 1, or None to keep all")
         self._storage, self._options = open_storage(directory, storage_options), storage_options
         self._location = os.path.realpath(self._storage.name_of())
@@ -94,7 +95,7 @@ class Checkpointer:
         if isinstance(source, str | os.PathLike):
             folders = [started.team.each(lambda: folder_at(source, self._options))]
         else:
-            step = None if source is None else _natural(source, "the step")
+            step = None if source is None else whole_number(source, "the step")
             folders = candidates(self._storage, started.tier, started.team, step)
             if step is not None and not folders:
                 raise CheckpointError(f"{self._storage.name_of()} has no checkpoint of step {step}")
@@ -171,7 +172,7 @@ class Checkpointer:
 
     def _save(self, step: int, is_durable: bool) -> None:
         _refuse_to_interrupt()
-        step, started = _natural(step, "the step"), self._start()
+        step, started = whole_number(step, "the step"), self._start()
         self._saves += 1
         _open.add(self)
         _wait_at_exit()
@@ -244,15 +245,6 @@ def _refuse_to_interrupt() -> None:
         raise CheckpointError(f"this call of the Checkpointer has interrupted another. {USE_A_FLAG}")
 
 
-def _natural(value: Any, what: str) -> int:
-    try:
-        if (number := operator.index(value)) >= 0:
-            return number
-    except TypeError:
-        pass
-    raise UsageError(f"{what} must be a whole number that is not negative, not {value!r:.50}")
-
-
 def _tell(folder: Folder, manifest: Manifest, origin: Origin, passed_over: list[str], team: Team) -> None:
     if passed_over:
         if team.rank == 0:  # many scripts silence all warnings
@@ -262,10 +254,11 @@ def _tell(folder: Folder, manifest: Manifest, origin: Origin, passed_over: list[
                 manifest.step,
             )
         warnings.warn(" ".join((*passed_over, f"Restored {folder} instead.")), CheckpointWarning, stacklevel=3)
-    if origin.varying and not origin.same_world:
+    varying = GlobalGenerators.without_keyed(origin.varying, {item.key for item in manifest.items})
+    if varying and not origin.same_world:
         warnings.warn(
             f"The resume may not be exact: {folder} was saved by {count(manifest.world_size, 'rank')}, not by "
-            f"{team.size}, and they differed in {listed(sorted(origin.varying))}. Each rank has its own again. New "
+            f"{team.size}, and they differed in {listed(sorted(varying))}. Each rank has its own again. New "
             "ranks have rank 0's, but keep their generators.",
             CheckpointWarning,
             stacklevel=3,

@@ -5,9 +5,7 @@ It is apart from the job's groups, so a thread in the background can use it whil
 
 from __future__ import annotations
 
-import datetime
 import pickle
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,12 +13,11 @@ import torch
 import torch.distributed as dist
 
 from ..model.errors import CheckpointError, DamagedCheckpointError, SamebitsError
+from ..torch_private.reducing import gloo_twin
 from .state.values import as_bytes
 
 _Mine = TypeVar("_Mine")
 _Answer = TypeVar("_Answer")
-# They live as long as the job's group. To end one sooner could cut off its last message.
-_twins: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class Team:
@@ -29,7 +26,7 @@ class Team:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             try:
-                self._group = _gloo_twin(dist.group.WORLD if group is None else group, timeout)
+                self._group = gloo_twin(group, timeout)
             except RuntimeError as error:
                 raise self._lost(error) from error
 
@@ -82,14 +79,6 @@ class Team:
             f"another rank has died, or did not answer within {self._timeout:g} s. Every rank must make the same "
             f"calls of the Checkpointer ({str(error).splitlines()[0][-200:]})"
         )
-
-
-def _gloo_twin(group: Any, timeout: float) -> Any:
-    """Not by new_group(), which needs the other ranks too, or that these have each made equally many groups."""
-    twins = _twins.setdefault(group, [])
-    store = dist.PrefixStore(f"samebits/{len(twins)}", group.get_group_store())  # type: ignore[attr-defined]
-    twins.append(dist.ProcessGroupGloo(store, group.rank(), group.size(), datetime.timedelta(seconds=timeout)))
-    return twins[-1]
 
 
 def attempt(work: Callable[[], Any]) -> Any:

@@ -59,3 +59,19 @@ class CheckpointMismatchError(CheckpointError):
 
 class CheckpointWarning(UserWarning):
     """A restore passed over a damaged checkpoint, or will not be exact."""
+
+
+class ParallelError(SamebitsError, RuntimeError):
+    """A step of InvariantDataParallel could not be made, or would have given other bits on other ranks."""
+
+
+class AuditError(ParallelError):
+    """Ranks got other bits for the same work. `ranks` are those that were outvoted; it is empty if none was."""
+
+    def __init__(self, message: str, step: int = 0, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.step, self.ranks = step, ranks
+
+
+class ParallelWarning(UserWarning):
+    """The ranks are not of one kind."""

@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import torch_private
 from ...model.errors import CheckpointError, CheckpointWarning, UsageError
+from ...parallel.data_parallel import InvariantDataParallel
+from ...parallel.sampler import InvariantSampler
 from ...torch_private.checkpointing import has_unreduced_gradients, run_first
 from ..interruptions import USE_A_FLAG
 from ..stored.manifest import OWN
@@ -154,6 +156,8 @@ def _holders_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     inner = dict(items)
     if type(value).__name__ == "ZeroRedundancyOptimizer":  # its own state_dict() would gather all on one rank
         yield from ((name, value.optim), (f"{name}.settings", Settings(value)))
+    elif isinstance(getattr(value, "batch_sampler", value), InvariantDataParallel | InvariantSampler):
+        return  # the step is all their state
     elif _is_holder(value) or isinstance(value, torch.Tensor):
         yield name, value
     elif any(map(_is_holder, inner.values())):

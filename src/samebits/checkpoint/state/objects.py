@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...parallel import keys
 from ..shards import dtype_name
 from ..stored.manifest import OWN
 from . import generators
@@ -84,7 +85,13 @@ class GlobalGenerators(Part):
     KEY = f"{OWN}.generators"
 
     def capture(self) -> Any:
-        return generators.host_states() | {"devices": generators.device_states()}
+        keyed = {"keyed": True} if keys.have_been_keyed else {}
+        return generators.host_states() | {"devices": generators.device_states()} | keyed
+
+    @classmethod
+    def without_keyed(cls, varying: frozenset[str], saved: set[str]) -> list[str]:
+        """Under InvariantDataParallel, no step draws from the states that were saved."""
+        return [key for key in varying if not (f"{cls.KEY}.keyed" in saved and key.startswith(f"{cls.KEY}."))]
 
     def load(self, saved: Any, origin: Origin) -> None:
         kept = {name: state for name, state in self.capture().items() if _keeps_its_own(f"{self.KEY}.{name}", origin)}

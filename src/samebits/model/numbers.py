@@ -1,0 +1,20 @@
+"""Checks the numbers that a program passes to the library."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from typing import Any
+
+from .errors import UsageError
+
+
+def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) -> int:
+    with contextlib.suppress(TypeError):
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    bounds = (
+        f"from {least} to {most:,}" if most < math.inf else f"of at least {least}" if least else "that is not negative"
+    )
+    raise UsageError(f"{what} must be a whole number {bounds}, not {value!r:.50}")
