@@ -32,6 +32,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/checkpoint_diff.py
 	$(BIN)/python benchmarks/checkpointer.py
+	$(BIN)/python benchmarks/parallel.py
 
 docs: .venv/installed
 	$(BIN)/python docs/write_pins.py
