@@ -30,6 +30,7 @@ class Request:
     versus: Sequence[str] = ()  # the command that counts as the old one
     revisions: str = ""
     vary: Sequence[str] = ()
+    nproc: Sequence[int] = ()  # the numbers of workers to compare
 
     @property
     def limits(self) -> Limits:

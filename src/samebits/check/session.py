@@ -22,12 +22,14 @@ from .reports import inconclusive, with_source
 from .request import Request
 from .rerun import check_rerun
 from .resume.verdict import check_resume
+from .world_size import check_world_size
 
 GUARANTEES: dict[str, Callable[[Launcher, Request], Report]] = {
     "rerun": lambda launcher, request: check_rerun(launcher, request.steps, request.runs),
     "resume": check_resume,
     "baseline": check_baseline,
     "replicas": check_replicas,
+    "world-size": check_world_size,
 }
 
 

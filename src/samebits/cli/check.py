@@ -43,6 +43,9 @@ from .settings import load_settings
     metavar="NAME",
     help="With --guarantee replicas: each rank has its own NAME, such as 'head.*'. May be repeated.",
 )
+@click.option(
+    "--nproc", metavar="N,N,...", help="With --guarantee world-size: the numbers of workers.  [default: 1,2,3]"
+)
 @click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="Stop each run after N steps.  [default: 20]")
 @click.option("--runs", type=click.IntRange(2), metavar="N", help="How many runs must agree.  [default: 2]")
 @pin_option
@@ -76,16 +79,19 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
 
     \b
     The guarantees:
-      rerun     A second run gives the same bits. If not, a fix is proved.
-      resume    A run that was stopped and resumed equals one that was not.
-      baseline  The run equals a record (--against), another program
-                (--versus, --revisions), or itself on another CPU (--vary).
-      replicas  Ranks that should hold the same weights do.
+      rerun       A second run gives the same bits. If not, a fix is proved.
+      resume      A run that was stopped and resumed equals one that was not.
+      baseline    The run equals a record (--against), another program
+                  (--versus, --revisions), or itself on another CPU (--vary).
+      replicas    Ranks that should hold the same weights do.
+      world-size  The bits are the same on any number of workers (--nproc).
 
     \b
     In COMMAND, --versus and --resume-with:
       {out}             becomes a fresh folder for each run, which a resumed
                         run shares with the stopped one.
+    In COMMAND, with --guarantee world-size:
+      {nproc}           becomes the number of workers.
     In --resume-with:
       {checkpoint}      becomes the checkpoint to resume from,
       {checkpoint_dir}  and the folder that holds it.
@@ -95,7 +101,7 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
     settings = load_settings(flags)
     if not command:
         raise UsageError("give the training command after --, as in: samebits check -- python train.py")
-    asked = asked_guarantee(settings, flags)
+    asked = asked_guarantee(settings, flags, command)
     if any(math.isnan(seconds or 0) for seconds in (settings.max_time, settings.timeout)):
         raise UsageError("--max-time and --timeout must be numbers of seconds")
     if settings.max_launches is not None and settings.max_launches < settings.runs:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..check.baseline.vary import VARIABLES
@@ -11,8 +12,14 @@ from ..check.session import GUARANTEES
 from ..model.errors import UsageError
 from .settings import Settings
 
+_MOST_WORKERS = 4096
 _BASELINES = ("against", "versus", "revisions", "vary")
-_NEEDS = {"resume_with": "resume", "local": "replicas", **dict.fromkeys((*_BASELINES, "update"), "baseline")}
+_NEEDS = {
+    "resume_with": "resume",
+    "local": "replicas",
+    "nproc": "world-size",
+    **dict.fromkeys((*_BASELINES, "update"), "baseline"),
+}
 _CONFLICTS = (
     *(("vary", other) for other in ("against", "versus", "revisions")),
     *(("update", other) for other in ("versus", "revisions", "vary")),
@@ -20,7 +27,7 @@ _CONFLICTS = (
 )
 
 
-def asked_guarantee(settings: Settings, flags: Mapping[str, Any]) -> dict[str, Any]:
+def asked_guarantee(settings: Settings, flags: Mapping[str, Any], command: Sequence[str]) -> dict[str, Any]:
     """The fields of a request that say what to check. A baseline among the flags replaces that of the settings."""
     given = [name for name, value in flags.items() if value not in (None, ())]
     has_flag = any(name in _BASELINES for name in given)
@@ -35,7 +42,14 @@ def asked_guarantee(settings: Settings, flags: Mapping[str, Any]) -> dict[str, A
     for name in given:
         if _NEEDS.get(name, guarantee) != guarantee and (name, guarantee) != ("vary", "rerun"):
             raise UsageError(f"--{name.replace('_', '-')} needs --guarantee {_NEEDS[name]}")
-    asked = {"guarantee": guarantee, "resume_with": _words(settings.resume_with), "local": settings.local}
+    asked: dict[str, Any] = {
+        "guarantee": guarantee,
+        "resume_with": _words(settings.resume_with),
+        "local": settings.local,
+    }
+    if guarantee == "world-size":
+        _require_a_place_for_nproc(command)
+        asked["nproc"] = _worker_counts(settings.nproc)
     return asked | _baseline(settings, options) if guarantee == "baseline" or has_flag else asked
 
 
@@ -65,6 +79,27 @@ def _variations(given: str | tuple[str, ...]) -> list[str]:
     if unknown := [word for word in words if word and word not in VARIABLES]:
         raise UsageError(f"--vary takes {' or '.join(VARIABLES)}, or both with a comma, but not {unknown[0][:80]!r}")
     return [name for name in VARIABLES if name in words]
+
+
+def _worker_counts(given: str | tuple[int, ...]) -> list[int]:
+    words = [word.strip() for word in given.split(",")] if isinstance(given, str) else list(map(str, given))
+    if bad := [word for word in words if not (re.fullmatch("[0-9]{1,4}", word) and 0 < int(word) <= _MOST_WORKERS)]:
+        raise UsageError(f"--nproc takes numbers from 1 to {_MOST_WORKERS} with commas, but not {bad[0][:80]!r}")
+    counts = list(dict.fromkeys(map(int, words)))
+    if len(counts) < 2:
+        raise UsageError("--nproc needs at least two different numbers of workers to compare, as in --nproc 1,2,3")
+    return counts
+
+
+def _require_a_place_for_nproc(command: Sequence[str]) -> None:
+    """A torchrun that is not told how many to start can be told through its environment."""
+    text = " ".join(command)
+    is_open = re.search(r"\btorchrun\b|torch\.distributed\.run", text) and "--nproc" not in text
+    if "{nproc}" not in text and not is_open:
+        raise UsageError(
+            "write {nproc} where the command sets the number of workers, as in: samebits check --guarantee world-size "
+            "-- torchrun --nproc-per-node {nproc} train.py"
+        )
 
 
 def _words(text: str) -> list[str]:

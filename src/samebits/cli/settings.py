@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     guarantee: str | None = None  # rerun, unless there is a baseline
     resume_with: str = ""
     local: tuple[str, ...] = ()
+    nproc: str | tuple[int, ...] = (1, 2, 3)
     against: str | None = None
     update: bool = False
     versus: str | tuple[str, ...] | None = None

@@ -38,6 +38,7 @@ class Fix:
     cost_within_noise: bool | None = None
     runs: int | None = None  # that agreed with the pins
     lasting: str | None = None  # how to fix it in the code
+    change: tuple[str, ...] = ()  # lines of code, each led by "+", "-" or a space
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Plan:
     notes_sharing: bool = False  # whether to note which tensors the ranks are meant to share
     resume: ResumePlan | None = None
     after: str | None = None  # the folder of the stopped run whose files this one finds in place
+    notes_work: bool = False  # whether to note the examples and draws of each rank
 
     @property
     def path(self) -> str:

@@ -37,6 +37,8 @@ class Frame(bytes, enum.Enum):
     WEIGHTS = b"W"  # a few values of the weights at a late step, to measure drift
     PLATFORM = b"M"  # the versions, the hardware and the numerical signature
     SHARING = b"G"  # which tensors other ranks are meant to hold too
+    WORK = b"D"  # what a rank's part of a step was made of
+    FETCH = b"F"  # a batch that a DataLoader has made
     CHECKPOINTING = b"U"  # a save, a load, or something else that bears on a resume
     LAUNCH = b"A"  # which `samebits run` started the process
     CHANNEL = b"C"  # how the steps under one key of a recording are laid out

@@ -79,6 +79,10 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
         from . import sharing
 
         sharing.install(steps)
+    if plan.notes_work:
+        from . import work
+
+        work.install(steps)
     if plan.resume is not None:
         from .resume import watch
 

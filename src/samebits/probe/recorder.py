@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,10 @@ class Reading:
         return self._fingerprints
 
 
+def fingerprints_of(values: Iterable[object]) -> list[int]:
+    return Reading({Kind.MARKED: [("", value) for value in values]}).fingerprints()
+
+
 class Recorder:
     def __init__(self, plan: Plan, writer: Writer, tracer: Tracer | None) -> None:
         self._writer, self._tracer = writer, tracer
@@ -77,7 +82,7 @@ class Recorder:
                 self._tracer.mark(mark or kind.value, named)
                 if self._sampled:
                     keyed = ((Slot(kind, name).key, value) for name, value in named)
-                    reading.samples |= {key: _sample(value) for key, value in keyed if key in self._sampled}
+                    reading.samples |= {key: sample_of(value) for key, value in keyed if key in self._sampled}
         return reading
 
     def write(
@@ -110,7 +115,7 @@ class Recorder:
         if self._tracer is None and (number < _DRIFT_EVERY or not number % _DRIFT_EVERY or number == self._last_step):
             chosen = weights[:: len(weights) // _DRIFT_TENSORS | 1]
             with contextlib.suppress(RuntimeError):  # a dtype that cannot be copied
-                self._late_weights = number, {name: _sample(value, _DRIFT_ELEMENTS) for name, value in chosen}
+                self._late_weights = number, {name: sample_of(value, _DRIFT_ELEMENTS) for name, value in chosen}
         if number == self._last_step:
             self.write_weights()
 
@@ -133,7 +138,7 @@ def copy_of_loss(loss: Any) -> torch.Tensor | None:
     return tensor.clone() if tensor is not None and tensor.numel() == 1 else None
 
 
-def _sample(value: Any, elements: int = _SAMPLE_ELEMENTS) -> torch.Tensor:
+def sample_of(value: Any, elements: int = _SAMPLE_ELEMENTS) -> torch.Tensor:
     """Evenly spread elements. An odd stride avoids keeping to one column."""
     tensor = _readable(value)
     if tensor is None or tensor.layout is not torch.strided or tensor.is_quantized:

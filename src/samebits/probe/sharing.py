@@ -8,26 +8,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from .. import torch_private
 from ..intercept.callers import framework, users_lines
-from ..model.records import Frame, Kind, encode_json
+from ..model.records import Frame, encode_json
 from ..model.sharing import GRADIENT, SETTINGS, VALUE, At, Moment, Reduction, mark_name
 from ..model.traces import INITIAL
 from .modules import Census
-from .recorder import Reading
+from .recorder import fingerprints_of
 from .replicas.holdings import Holdings, Part, settings_in
 from .replicas.line_watch import LineWatch
-from .replicas.noting import after_method, guarded
+from .replicas.noting import after_method, follow
 from .replicas.traffic import Traffic
 from .replicas.wrappers import Wrappers
-from .state import gradients_of, graph_leaves, is_capturing_graph, weights_of
+from .state import gradients_of, graph_leaves, weights_of
 from .steps import StepDetector
 
 _WATCH_ALL_UP_TO = 1 << 20  # elements, which are read after each line of the user's
@@ -35,24 +34,10 @@ _WATCH_ALL_UP_TO = 1 << 20  # elements, which are read after each line of the us
 
 def install(detector: StepDetector) -> None:
     sharing = _Sharing(detector)
-    _follow(detector, "before_backward", sharing.before_backward)
-    _follow(detector, "after_backward", sharing.after_backward)
-    _follow(detector, "before_update", sharing.before_update)
+    follow(detector, "before_backward", sharing.before_backward)
+    follow(detector, "after_backward", sharing.after_backward)
+    follow(detector, "before_update", sharing.before_update)
     detector.on_step.append(sharing.end_step)
-
-
-def _follow(detector: StepDetector, event: str, note: Callable[..., None]) -> None:
-    """After the detector, which may find at a backward pass that a step has ended."""
-    detect, note = getattr(detector, event), guarded(detector.writer, note)
-
-    def detect_and_note(*args: Any) -> None:
-        detect(*args)
-        if not (detector.finished or torch_private.in_backward() or is_capturing_graph()):
-            with detector.lock:
-                note(*args)
-
-    torch_private.never_compile(detect_and_note)
-    setattr(detector, event, detect_and_note)
 
 
 class _Sharing:
@@ -115,7 +100,7 @@ class _Sharing:
 
     def _note(self, at: At, parts: list[Part], step: int | None = None, **details: Any) -> None:
         step = step or self._detector.steps_done + 1
-        values = _fingerprints(value for _, _, value in parts)
+        values = fingerprints_of(value for _, _, value in parts)
         fingerprints = defaultdict(list)
         for (number, part, _), value in zip(parts, values, strict=True):
             fingerprints[part].append((number, value))
@@ -158,14 +143,10 @@ class _Sharing:
         holdings, weights = self._holdings, self._watched_tensors
         if self._watched_part == SETTINGS:
             groups = (group for optimizer in holdings.optimizers for group in optimizer.param_groups)
-            return _fingerprints([[settings_in(group) for group in groups]])[0]
+            return fingerprints_of([[settings_in(group) for group in groups]])[0]
         parts = [
             *((0, VALUE, weight) for weight in weights),
             *self._gradients(weights),
             *(part for optimizer in holdings.optimizers for part in holdings.state_of(optimizer, weights)),
         ]
-        return _fingerprints([[value for _, part, value in parts if part == self._watched_part]])[0]
-
-
-def _fingerprints(values: Iterable[object]) -> list[int]:
-    return Reading({Kind.MARKED: [("", value) for value in values]}).fingerprints()
+        return fingerprints_of([[value for _, part, value in parts if part == self._watched_part]])[0]

@@ -6,6 +6,7 @@ from ..model.findings import Finding, Kernel, Report
 from ..model.wording import count
 
 SHOWN_ENTRIES = 10
+CHANGE_TITLE = "The change, in outline. Check again to prove it:"
 _NAME_LENGTH = 100
 _STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
 
@@ -54,6 +55,11 @@ def fix_facts(finding: Finding) -> list[tuple[str, str]]:
         cost = f"{fix.cost:.2f}x the step time" + (", which is within the noise." if fix.cost_within_noise else ".")
     facts = {"Fix": fix and fix.summary, "Cost": cost, "Next": finding.advice}
     return [(label, text) for label, text in facts.items() if text]
+
+
+def changes(report: Report) -> list[tuple[str, ...]]:
+    """Findings that have one cure show it once."""
+    return list(dict.fromkeys(found.fix.change for found in report.findings if found.fix and found.fix.change))
 
 
 def coverage_facts(report: Report) -> list[tuple[str, str]]:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from ..model.findings import Finding, Location, Report, Verdict
-from .facts import coverage_facts, finding_facts, fix_facts, footer
+from .facts import CHANGE_TITLE, changes, coverage_facts, finding_facts, fix_facts, footer
 
 _STYLES = {0: "bold green", 1: "bold red", 3: "bold yellow"}  # by exit status
+_CHANGE_STYLES = {"+": "green", "-": "red"}
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _FURTHER_LOCATIONS = 2
 _SAME_ADVICE = "A rare race, a later step or another machine can still differ. For more, raise --runs and --steps."
@@ -34,6 +35,9 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
         if report.verdict in (Verdict.DIFFERENT, Verdict.FAULTY):
             yield Text()
         yield from _finding(finding, f"{number}. " if len(report.findings) > 1 else "", width)
+    for change in changes(report):
+        yield from (Text(), Text(CHANGE_TITLE, "bold"))
+        yield from (Text(f"  {printable(line)}", _CHANGE_STYLES.get(line[:1], "")) for line in change)
     if report.verdict in (Verdict.SAME, Verdict.HEALTHY):
         yield from _facts(coverage_facts(report), width)
         if caveat := report.caveat or (report.coverage and _SAME_ADVICE):

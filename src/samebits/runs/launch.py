@@ -56,6 +56,7 @@ class Setup:
     variables: Mapping[str, str] = field(default_factory=dict)
     signs: bool = False
     notes_sharing: bool = False
+    notes_work: bool = False
     resume: ResumePlan | None = None
     after: Run | None = None  # the stopped run that this one resumes
 
@@ -182,7 +183,9 @@ class Launcher:
         plan = Plan((), here, str(self.store.path), str(folder), steps, variation, window, kept, caches, self._began)
         plan = dataclasses.replace(plan, after=setup.after.plan.folder if setup.after else None)
         command = tuple(word.replace("{out}", plan.out) for word in setup.command or self.command)
-        asked: dict[str, Any] = {"signs": setup.signs, "notes_sharing": setup.notes_sharing, "resume": setup.resume}
+        asked: dict[str, Any] = {
+            name: getattr(setup, name) for name in ("signs", "notes_sharing", "notes_work", "resume")
+        }
         plan = dataclasses.replace(plan, command=command, pins=pins, **asked)
         for path in (plan.records, plan.out, plan.trackers):
             os.makedirs(path, exist_ok=path == plan.out)

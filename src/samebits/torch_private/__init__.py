@@ -112,6 +112,8 @@ def sequence_number(node: Any) -> int:
 
 # Modules and loaders
 
+BatchFetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 _HOOK_KEY = -0x5A3EB175  # a fixed key, because compiled code guards on the keys of the hook table
 
 

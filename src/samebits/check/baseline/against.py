@@ -19,9 +19,9 @@ from ...model.runs import Run
 from ...model.wording import where_in_words
 from ...runs.launch import Launcher
 from ...runs.recording import write_recording
+from ..arms import RUNS_IN_DOUBT, Arm, Incomplete, repeat, start, unrepeated
 from ..reports import coverage_of
 from ..request import Request
-from .arms import RUNS_IN_DOUBT, Arm, Incomplete, repeat, start, unrepeated
 from .recorded import Baseline, Excerpt, excerpt_for, open_baseline, require_steps
 
 _STEPS_THAT_SHOW_A_RESUME = 2  # a lost scheduler shows only on the second

@@ -15,9 +15,9 @@ from ...model.runs import Run
 from ...model.wording import as_clause
 from ...runs.launch import Launcher
 from ...runs.reading import read_late_weights
+from ..arms import RUNS_IN_DOUBT, Arm, Decided, Incomplete, repeat, trace, unrepeated, with_own_sources
 from ..locate import NotLocated, window_around
 from ..reports import report_of
-from .arms import RUNS_IN_DOUBT, Arm, Decided, Incomplete, repeat, trace, unrepeated, with_own_sources
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from ...runs.environment import require_program
 from ...runs.imports import bypassed, folders_blamed, read_imports, strays
 from ...runs.launch import Launcher, Setup
 from ...runs.revisions import Tree, open_revisions
+from ..arms import Arm, Incomplete, repeat, require_same_ranks, start
 from ..locate import follow_back
 from ..reports import report_of
 from ..request import Request
 from .against import joining_notes, judge_run
-from .arms import Arm, Incomplete, repeat, require_same_ranks, start
 from .duel import Duel, settle
 from .recorded import Baseline, excerpt_for
 

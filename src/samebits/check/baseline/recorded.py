@@ -17,7 +17,7 @@ from ...model.runs import Run
 from ...runs.launch import Launcher
 from ...runs.recording import OpenRecording, open_recording
 from ...runs.streams import Stream
-from .arms import Incomplete, require_same_ranks
+from ..arms import Incomplete, require_same_ranks
 
 _MAX_CANDIDATES = 200
 

@@ -12,10 +12,10 @@ from ...model.findings import Finding, Report, Verdict
 from ...model.runs import Run
 from ...model.wording import count, listed, where_in_words
 from ...runs.launch import Launcher, Setup
+from ..arms import Arm, repeat, require_same_ranks, start
 from ..locate import explain_traced
 from ..reports import inconclusive, report_of
 from ..request import Request
-from .arms import Arm, repeat, require_same_ranks, start
 from .duel import Duel, settle
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

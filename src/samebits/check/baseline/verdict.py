@@ -6,9 +6,9 @@ import contextlib
 
 from ...model.findings import Report
 from ...runs.launch import Launcher
+from ..arms import Decided
 from ..request import Request
 from .against import check_against, update_record
-from .arms import Decided
 from .programs import compare_commands, compare_revisions
 from .recorded import open_baseline
 from .vary import check_variations

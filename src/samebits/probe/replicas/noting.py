@@ -7,10 +7,12 @@ from typing import Any
 
 from ... import torch_private
 from ...intercept.patching import wrap_method
+from ..state import is_capturing_graph
+from ..steps import StepDetector
 from ..writer import Writer
 
 
-def guarded(writer: Writer, note: Callable[..., None]) -> Callable[..., None]:
+def guarded(writer: Writer, note: Callable[..., object]) -> Callable[..., None]:
     """Our work stays invisible to torch, and an error in it ends the observing, not the training."""
 
     def guarded_note(*args: Any, **kwargs: Any) -> None:
@@ -35,3 +37,17 @@ def after_method(writer: Writer, owner: type, name: str, note: Callable[..., Non
         return result
 
     wrap_method(owner, name, around)
+
+
+def follow(detector: StepDetector, event: str, note: Callable[..., None]) -> None:
+    """After the detector, which may find at a backward pass that a step has ended."""
+    detect, note = getattr(detector, event), guarded(detector.writer, note)
+
+    def detect_and_note(*args: Any) -> None:
+        detect(*args)
+        if not (detector.finished or torch_private.in_backward() or is_capturing_graph()):
+            with detector.lock:
+                note(*args)
+
+    torch_private.never_compile(detect_and_note)
+    setattr(detector, event, detect_and_note)

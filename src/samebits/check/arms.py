@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...analysis.compare import steps_compared
-from ...analysis.gaps import gap_in
-from ...model.errors import StoppedError, UsageError
-from ...model.findings import Finding, Location, Report, Verdict
-from ...model.plan import Variation, Window
-from ...model.records import Record
-from ...model.runs import Run
-from ...runs.launch import Launcher, Progress, Setup
-from ..reports import inconclusive, with_source
-from ..rerun import check_rerun
+from ..analysis.compare import steps_compared
+from ..analysis.gaps import gap_in
+from ..model.errors import StoppedError, UsageError
+from ..model.findings import Finding, Location, Report, Verdict
+from ..model.plan import Variation, Window
+from ..model.records import Record
+from ..model.runs import Run
+from ..runs.launch import Launcher, Progress, Setup
+from .reports import inconclusive, with_source
+from .rerun import check_rerun
 
 RUNS_IN_DOUBT = 4  # a fault with two outcomes escapes fewer too often
 
@@ -69,7 +69,7 @@ def _running(launcher: Launcher, arm: Arm) -> Iterator[None]:
         launcher.setup, launcher.folder, launcher.progress = before
 
 
-def start(launcher: Launcher, arm: Arm, steps: int, variation: int) -> Run:
+def start(launcher: Launcher, arm: Arm, steps: int, variation: int, pins: Sequence[str] = ()) -> Run:
     """Make the arm's first run, which must be complete."""
     try:
         launcher.require_budget()
@@ -78,7 +78,7 @@ def start(launcher: Launcher, arm: Arm, steps: int, variation: int) -> Run:
             Finding(launcher.cause_of_stop, f"No run of {arm.name or 'the job'} was made, because {error}.")
         ) from None
     with _running(launcher, arm):
-        arm.runs.append(launcher.launch("run 1", steps, launcher.variation(variation)))
+        arm.runs.append(launcher.launch("run 1", steps, launcher.variation(variation, pins), pins=pins))
     if gap := gap_in(arm.run):
         summary = f"With {arm.name}: {gap.summary}" if arm.name else gap.summary
         raise Incomplete(_from_directory(replace(gap, summary=summary), arm))

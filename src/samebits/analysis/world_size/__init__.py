@@ -1,0 +1,1 @@
+"""Compares runs that have different numbers of ranks."""
