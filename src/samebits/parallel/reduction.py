@@ -65,8 +65,12 @@ class Reduction:
         subtrees = []
         if self._additions:
             kept = self._last_depth - self._additions[-1]
-            _put(result, own)
-            for left in reversed(stack[kept : self._last_depth]):
+            lefts = stack[kept : self._last_depth]
+            if lefts:
+                _put_sum(result, lefts.pop(), own)
+            else:
+                _put(result, own)
+            for left in reversed(lefts):
                 torch.add(left.flat, result.flat, out=result.flat)
             subtrees = [bucket.flat for bucket in (*stack[:kept], result)]
         if self._ranks.size > 1:
@@ -111,12 +115,14 @@ class Reduction:
         (result, parts, works), self._scattering = self._scattering, None
         for work in works:
             self._ranks.wait(work)
-        stack: list[torch.Tensor] = []
+        total, stack = result.flat.chunk(self._ranks.size)[self._ranks.rank], parts[:0]
         for part, additions in zip(parts, self._plan.across.additions, strict=True):
             for _ in range(additions):
-                part = stack.pop().add_(part)
+                left = stack.pop()
+                part = torch.add(left, part, out=left if stack else total)
             stack.append(part)
-        result.flat.chunk(self._ranks.size)[self._ranks.rank].copy_(stack[0])
+        if stack[0] is not total:  # there is one microbatch
+            total.copy_(stack[0])
         self._gathering.append(self._ranks.complete(result.flat))
 
 
@@ -130,3 +136,8 @@ def _put(bucket: Bucket, values: Values) -> None:
     for view, value in zip(bucket.views, values, strict=True):
         if value is None:
             view.fill_(_NOTHING)
+
+
+def _put_sum(bucket: Bucket, left: Bucket, values: Values) -> None:
+    for view, before, value in zip(bucket.views, left.views, values, strict=True):
+        torch.add(before, _NOTHING if value is None else value, out=view)
