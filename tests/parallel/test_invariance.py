@@ -104,6 +104,14 @@ def dtypes_and_strides(group):
         model[2](inputs(step, index, 2, 2, 4, 4)).square().mean().backward()
     return train(group, model, body, microbatches=8)
 
+def nans_infinities_and_zeros(group):
+    model = nn.ParameterList(torch.zeros(101, dtype=dtype) for dtype in (torch.half, torch.bfloat16, torch.float))
+    values = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, *[-0.0] * 9])
+    def body(parallel, step, index):
+        for weight in list(model)[index == 3 :]:
+            weight.grad = values[torch.randint(len(values), weight.shape)].to(weight.dtype)
+    return train(group, model, body, steps=1)
+
 def unfreezing_and_recomputing(group):
     from torch.utils.checkpoint import checkpoint
     model = mlp(nn.Dropout(0.2))
@@ -120,6 +128,7 @@ groups = [dist.new_group(list(range(world - size, world))) for size in range(1, 
 for job in (
     generators_and_batch_norm, other_buffers, tied_unused_and_clipped, scaler_with_idle_ranks, tokens,
     gradients_that_change_after_they_were_sent, dtypes_and_strides, unfreezing_and_recomputing, one_microbatch,
+    nans_infinities_and_zeros,
 ):
     results = []
     for size, group in enumerate(groups, 1):

@@ -7,6 +7,7 @@ receives, and then all gather the result. The collectives come in a fixed order,
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -77,6 +78,8 @@ class Reduction:
             scattering = result, *self._scatter(subtrees, result.flat)
             self._add_parts()
             self._scattering = scattering
+        else:
+            _unify_nans(result.flat)
         self.sent += 1
 
     def finish(self, last: Values) -> dict[int, torch.Tensor]:
@@ -123,6 +126,7 @@ class Reduction:
             stack.append(part)
         if stack[0] is not total:  # there is one microbatch
             total.copy_(stack[0])
+        _unify_nans(total)
         self._gathering.append(self._ranks.complete(result.flat))
 
 
@@ -141,3 +145,8 @@ def _put(bucket: Bucket, values: Values) -> None:
 def _put_sum(bucket: Bucket, left: Bucket, values: Values) -> None:
     for view, before, value in zip(bucket.views, left.views, values, strict=True):
         torch.add(before, _NOTHING if value is None else value, out=view)
+
+
+def _unify_nans(total: torch.Tensor) -> None:
+    """Which of two NaNs an addition keeps can depend on their place in the bucket."""
+    total.nan_to_num_(math.nan, math.inf, -math.inf)
