@@ -120,6 +120,18 @@ def unfreezing_and_recomputing(group):
         checkpoint(model, inputs(step, index).requires_grad_(), use_reentrant=index % 2 == 0).square().mean().backward()
     return train(group, model, body, update=lambda optimizer: (optimizer.step(), model.requires_grad_()))
 
+def two_loops_as_in_a_gan(group):
+    model = maker, critic = nn.ModuleList([mlp(nn.BatchNorm1d(4)), nn.utils.spectral_norm(nn.Linear(4, 1))])
+    makers, optimizer = samebits.InvariantDataParallel(model, 3, group=group), torch.optim.SGD(maker.parameters())
+    def body(parallel, step, index):
+        (critic(inputs(step, index)) - critic(maker(torch.randn(6, 4)).detach())).mean().backward()
+    def update(critics_optimizer, steps=iter(range(9))):
+        critics_optimizer.step()
+        for _ in makers.microbatches(next(steps)):
+            critic(maker(torch.randn(6, 4))).mean().backward()
+        optimizer.step()
+    return train(group, model, body, update=update, steps=2)
+
 def one_microbatch(group):
     model = mlp(nn.BatchNorm1d(4))
     return train(group, model, plain(model), microbatches=1, audit_every=1)
@@ -128,7 +140,7 @@ groups = [dist.new_group(list(range(world - size, world))) for size in range(1, 
 for job in (
     generators_and_batch_norm, other_buffers, tied_unused_and_clipped, scaler_with_idle_ranks, tokens,
     gradients_that_change_after_they_were_sent, dtypes_and_strides, unfreezing_and_recomputing, one_microbatch,
-    nans_infinities_and_zeros,
+    nans_infinities_and_zeros, two_loops_as_in_a_gan,
 ):
     results = []
     for size, group in enumerate(groups, 1):

@@ -129,6 +129,14 @@ def test_what_one_rank_does_wrong_is_an_error_on_all(tmp_path):
     with pytest.raises(ZeroDivisionError) if rank == 2 else raises("on rank 2, the loop was left at microbatch 3"):
         good_step(0, lambda index: index == 3 and 1 / 0)
     assert good_step(0) == expected
+    model(torch.full((3, 4), float(rank))).sum().backward()
+    with raises("gradients that differ between the ranks"):
+        list(parallel.microbatches(1))
+
+    critic = nn.BatchNorm1d(4)
+    critics = InvariantDataParallel(critic, 4, timeout=60)
+    with raises("the buffer running_mean of another InvariantDataParallel's model"):
+        good_step(1, lambda index: index == 3 and critic(torch.randn(3, 4)) is None)
 
     model = mlp()
     parallel = InvariantDataParallel(model, 6, timeout=60)

@@ -6,7 +6,8 @@ such microbatch made of it, since a mean of counters or queues would make no sen
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,11 +31,7 @@ class Buffers:
 
     def look(self, modules: Mapping[str, torch.nn.Module]) -> str:
         """Find them anew, and return their fingerprint."""
-        places = {
-            f"{prefix}.{key}".lstrip("."): (table, key)
-            for prefix, module in modules.items()
-            for table, key in persistent_buffers(module)
-        }
+        places = _places(modules)
         self._names, self._places = list(places), list(places.values())
         self._live = [table[key] for table, key in self._places]
         form = [(live.device, name, live.shape, live.dtype) for name, live in zip(places, self._live, strict=True)]
@@ -43,6 +40,21 @@ class Buffers:
             self._lay_out([number for number, (_, key) in enumerate(self._places) if key in _STATISTICS])
         self._keep_copies()
         return str(fingerprint(self._fingerprints))
+
+    @contextlib.contextmanager
+    def guarding(self, other_models: Iterable[torch.nn.Module]) -> Iterator[None]:
+        """The loop of a GAN's generator also runs the discriminator, whose buffers would then differ by rank."""
+        ours = set(map(id, self._live))
+        found = (item for model in other_models for item in _places(dict(model.named_modules())).items())
+        theirs = [(name, table, key) for name, (table, key) in found if id(table[key]) not in ours]
+        before = _fingerprints([table[key] for _, table, key in theirs])
+        yield
+        after = _fingerprints([table.get(key) for _, table, key in theirs])
+        if changed := [name for (name, *_), old, new in zip(theirs, before, after, strict=True) if old != new]:
+            raise ParallelError(
+                f"the loop changed the buffer {changed[0]} of another InvariantDataParallel's model. Put both models "
+                "in one ModuleList, and give that to both"
+            )
 
     def take_from_first_rank(self) -> None:
         self._ranks.broadcast([live.detach() for live in self._live], 0)
@@ -113,6 +125,14 @@ class Buffers:
         for number, (value, live) in enumerate(zip(self._fingerprints, self._live, strict=True)):
             if number not in self._copies or self._copies[number][0] != value:
                 self._copies[number] = value, live.detach().clone()
+
+
+def _places(modules: Mapping[str, torch.nn.Module]) -> dict[str, tuple[dict[str, Any], str]]:
+    return {
+        f"{prefix}.{key}".lstrip("."): (table, key)
+        for prefix, module in modules.items()
+        for table, key in persistent_buffers(module)
+    }
 
 
 def _fingerprints(values: Sequence[object]) -> list[int]:

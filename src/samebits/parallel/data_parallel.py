@@ -126,7 +126,7 @@ class InvariantDataParallel:
             raise ParallelError("make InvariantDataParallel after init_process_group(), not before")
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        running = self._loop.run(step, fetch)
+        running = self._loop.run(step, fetch, [other._model for other in _instances if other._model is not self._model])
         self._running = weakref.ref(running)
         return running
 

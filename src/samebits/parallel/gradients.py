@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..fingerprints.values import fingerprint
 from ..model.errors import ParallelError
 from ..torch_private.checkpointing import version_of
 from ..torch_private.reducing import divide_each
@@ -38,6 +39,11 @@ class Gradients:
     @property
     def has_sent(self) -> bool:
         return self._reduction.sent > 0
+
+    def fingerprint(self) -> str:
+        """Of what the weights hold now. Usually there is nothing to read."""
+        held = {name: w.grad for name, w in zip(self._names, self._weights, strict=True) if w.grad is not None}
+        return str(fingerprint(held)) if held else ""
 
     def begin(self) -> None:
         self._earlier = self.take()

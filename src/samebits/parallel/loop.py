@@ -50,14 +50,14 @@ class Loop:
         self.left: Pass | None = None  # at which the program has left a loop, if it has not been told yet
         self.means: dict[str, float] | None = None
 
-    def run(self, step: int, fetch: Fetch) -> Generator[Any, None, None]:
+    def run(self, step: int, fetch: Fetch, other_models: Sequence[torch.nn.Module]) -> Generator[Any, None, None]:
         self.means = self.left = None
         self._prepare(step)
         self._gradients.begin()
         self._buffers.begin()
         try:
             outcome = _Outcome()
-            with self._telling_failure(step, self._gradients.exchange):
+            with self._telling_failure(step, self._gradients.exchange), self._buffers.guarding(other_models):
                 yield from self._own_work(step, fetch, outcome)
                 tallies = [tally.report() for tally in outcome.tallies]
             reports = self._hear(
@@ -90,8 +90,9 @@ class Loop:
         }
         compares = self._ranks.size > 1 and (not self._has_stepped or self._schedule.has_audit(step))
         weights = str(fingerprint(list(self._model.parameters()))) if compares else ""
-        heard = self._ranks.gather([key_bytes(8, repr(described)).hex(), weights, buffers])
-        works, of_weights, of_buffers = zip(*heard, strict=True)
+        earlier = self._gradients.fingerprint() if self._ranks.size > 1 else ""
+        heard = self._ranks.gather([key_bytes(8, repr(described)).hex(), weights, earlier, buffers])
+        works, of_weights, of_earlier, of_buffers = zip(*heard, strict=True)
         if len(set(works)) > 1:
             advice = "Every rank must make every step, with the same model and the same weights unfrozen"
             misuse.require_alike(self._ranks.gather(described), advice)
@@ -100,6 +101,11 @@ class Loop:
             raise ParallelError("the model has no weight that requires a gradient")
         if error := audit.unequal_weights(step, of_weights):
             raise error
+        if len(set(of_earlier)) > 1:
+            raise ParallelError(
+                f"step {step} would add to gradients that differ between the ranks, left by a backward() outside its "
+                "loop. Call zero_grad() just before the loop"
+            )
         if len(set(of_buffers)) > 1:  # as after an evaluation on one rank
             self._buffers.take_from_first_rank()
 
