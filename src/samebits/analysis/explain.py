@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..model.findings import Finding, Location, Size
@@ -148,7 +148,7 @@ def lines_of(op: Op, base: str, note: str | None) -> list[Location]:
     ]
 
 
-def distinct_locations(locations: Iterator[Location]) -> tuple[Location, ...]:
+def distinct_locations(locations: Iterable[Location]) -> tuple[Location, ...]:
     seen: dict[tuple[str, int], Location] = {}
     for location in locations:
         seen.setdefault((location.file, location.line), location)

@@ -12,7 +12,7 @@ from ...model.records import Kind
 from ...model.sharing import Lines
 from ...model.wording import count
 from ..compare import Difference
-from ..explain import describe_slot, relative_to
+from ..explain import describe_slot, distinct_locations, relative_to
 from .contrast import Contrast, Data, Place, contrast
 from .jobs import Job
 
@@ -114,7 +114,7 @@ def _in_data(parting: Parting) -> Iterator[Finding]:
     else:
         return
     places = *parting.made(work.SAMPLER), *parting.made(work.LOADER), *parting.model_call
-    yield Finding("data-order", summary, locations=places)
+    yield Finding("data-order", summary, locations=distinct_locations(places))
 
 
 def _in_generators(parting: Parting) -> Iterator[Finding]:
