@@ -27,7 +27,7 @@ _CONFLICTS = (
 )
 
 
-def asked_guarantee(settings: Settings, flags: Mapping[str, Any], command: Sequence[str]) -> dict[str, Any]:
+def asked_guarantee(settings: Settings, flags: Mapping[str, Any], command: Sequence[str] = ()) -> dict[str, Any]:
     """The fields of a request that say what to check. A baseline among the flags replaces that of the settings."""
     given = [name for name, value in flags.items() if value not in (None, ())]
     has_flag = any(name in _BASELINES for name in given)
