@@ -117,7 +117,8 @@ def test_a_removed_op_is_shown_in_the_old_program(tmp_path, old):
 
 
 def test_a_fused_optimizer_is_traced_to_its_update(tmp_path, old):
-    edit = "def optimizer(): return torch.optim.AdamW(model.parameters(), fused=True)"
+    # Another eps too, since on some processors fusing alone changes no bit.
+    edit = "def optimizer(): return torch.optim.AdamW(model.parameters(), eps=1e-7, fused=True)"
     difference = differences([old], [traced(tmp_path, edit, None)], edited=True)[0]
     finding = parting(old, traced(tmp_path, edit, window_around(difference, 3)))
     assert finding.op == "aten._fused_adamw_" and "optimizer" in finding.summary
