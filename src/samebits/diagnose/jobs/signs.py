@@ -1,0 +1,111 @@
+"""A sign is one thing that a log says, by however many ranks. An episode is the signs of one attempt of a job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ...model.findings import Location
+from ..catalogue import Signature
+from ..evidence import Gpu
+
+Speaker = tuple[int | None, int | None, str | None]  # a rank, a label and a host
+_MOST_SIGNS, _MOST_SPEAKERS = 300, 20_000
+
+
+@dataclass
+class Sign:
+    signature: Signature
+    cited: Location  # its first line
+    text: str
+    fields: dict[str, str]
+    time: float | None
+    speakers: dict[Speaker, None] = field(default_factory=dict)  # in order
+    frames: tuple[Location, ...] = ()  # in the user's code, the innermost first
+    is_exception: bool = False
+    is_uncaught: bool = False
+
+    @property
+    def role(self) -> str:
+        return self.signature.role
+
+    @property
+    def first_speaker(self) -> Speaker:
+        return next(iter(self.speakers))
+
+
+@dataclass
+class Exit:
+    """How a process ended, by its launcher. A negative status is a signal."""
+
+    status: int
+    cited: Location
+    time: float | None = None
+    rank: int | None = None
+    local: int | None = None
+    task: int | None = None  # Slurm's
+    host: str | None = None
+    pid: int | None = None
+    after: int = 0  # how many signs came before it
+
+
+@dataclass
+class Episode:
+    file: str
+    signs: dict[tuple[str, str], Sign] = field(default_factory=dict)  # in order
+    exits: dict[object, Exit] = field(default_factory=dict)
+    closed: set[int] = field(default_factory=set)  # processes that their launcher has ended
+    gpus: dict[int, Gpu] = field(default_factory=dict)
+    size: int = 0  # the number of ranks, if a line has told it
+    job: str | None = None
+    hosts: set[str] = field(default_factory=set)
+    has_launcher: bool = False  # one that starts several ranks under one label
+    ending: Location | None = None  # where its launcher first says that it has failed
+    went_on: bool = False  # the log has steps after it
+
+    def add(self, key: tuple[str, str], sign: Sign) -> None:
+        if len(self.signs) >= _MOST_SIGNS and key not in self.signs:
+            key = key[0], ""
+        known = self.signs.setdefault(key, sign)
+        if len(known.speakers) < _MOST_SPEAKERS:
+            known.speakers.update(sign.speakers)
+
+    def add_exit(self, new: Exit) -> None:
+        """A launcher tells of one process several times, each time with other details."""
+        key = new.pid or (new.status, new.rank, new.local, new.task, new.host)
+        if key not in self.exits and len(self.exits) >= _MOST_SPEAKERS:
+            return
+        known = self.exits.setdefault(key, new)
+        for name in ("time", "rank", "local", "host"):
+            if getattr(new, name) is not None and (name != "time" or known.time is None):
+                setattr(known, name, getattr(new, name))
+
+    def of_role(self, *roles: str) -> list[Sign]:
+        return [sign for sign in self.signs.values() if sign.role in roles]
+
+    def rank_of(self, speaker: Speaker) -> int | None:
+        rank, label, _ = speaker
+        return rank if rank is not None or self.has_launcher else label
+
+    def ranks_of(self, *signs: Sign) -> set[int]:
+        return {rank for sign in signs for speaker in sign.speakers if (rank := self.rank_of(speaker)) is not None}
+
+    @property
+    def ranks(self) -> set[int]:
+        return self.ranks_of(*self.signs.values())
+
+    @property
+    def times(self) -> list[float]:
+        times = [sign.time for sign in self.signs.values()] + [end.time for end in self.exits.values()]
+        return [time for time in times if time is not None]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ending is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.has_ended or any(sign.role != "hint" for sign in self.signs.values())
+
+    @property
+    def has_own_fault(self) -> bool:
+        return bool(self.of_role("fault", "vague"))

@@ -1,0 +1,1 @@
+"""What a node says of itself: its kernel log, and nvidia-smi."""
