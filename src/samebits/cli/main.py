@@ -9,6 +9,7 @@ import click
 
 from .. import __version__
 from ..model.errors import SamebitsError
+from ..model.wording import printable
 
 USAGE_STATUS = 2
 
@@ -16,6 +17,7 @@ _COMMANDS = {
     "check": "Run a training command twice; if its bits differ, find why and prove a fix.",
     "clean": "Remove saved runs.",
     "demo": "Find and fix the bug in a small bundled trainer.",
+    "diagnose": "Say from its logs why a job died, and what to do.",
     "diff": "Compare two records, or two checkpoints.",
     "export": "Write a checkpoint's weights to a safetensors file.",
     "report": "Show a saved report again.",
@@ -55,5 +57,5 @@ def main() -> None:
     try:
         samebits(prog_name="samebits")
     except (SamebitsError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
         sys.exit(USAGE_STATUS)

@@ -22,6 +22,9 @@ store_option = click.option("--store", metavar="DIR", help="Where runs and repor
 pin_option = click.option(
     "--pin", multiple=True, metavar="PINS", help=f"Pins with commas between them, or all. The pins: {', '.join(PINS)}."
 )
+signatures_option = click.option(
+    "--signatures", multiple=True, metavar="FILE", help="A site's own signatures of failures, in TOML. May be repeated."
+)
 
 
 def report_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from ..diagnose import DEFAULT_IDLE_MINUTES, DEFAULT_IDLE_PERCENT
 from ..model.errors import UsageError
 from ..runs.store import DEFAULT_LIMIT_BYTES, DEFAULT_NAME, Store
 from ..watch import DEFAULT_GRACE, DEFAULT_HANG_TIMEOUT, DEFAULT_RESTARTS
@@ -47,12 +48,21 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     metrics: str | None = None
     exclude_file: str | None = None
     leader: str | None = None
+    signatures: str | tuple[str, ...] = ()
+    kernel_log: str | None = None
+    token_file: str | None = None
+    idle_percent: Annotated[float, msgspec.Meta(gt=0)] = DEFAULT_IDLE_PERCENT
+    idle_minutes: Annotated[float, msgspec.Meta(gt=0)] = DEFAULT_IDLE_MINUTES
     keep: tuple[str, ...] = ()
     store: str = DEFAULT_NAME
     store_limit: str | int = DEFAULT_LIMIT_BYTES
     quiet: bool = False
     json: bool = False
     html: str | None = None
+
+    @property
+    def signature_files(self) -> tuple[str, ...]:
+        return (self.signatures,) if isinstance(self.signatures, str) else self.signatures
 
     def open_store(self) -> Store:
         return Store(Path(self.store).expanduser(), Path.cwd(), _bytes(str(self.store_limit)))

@@ -27,6 +27,7 @@ class Location:
     line: int
     note: str | None = None
     source: tuple[tuple[int, str], ...] = ()  # the line among its neighbours, as it was during the run
+    is_evidence: bool = False  # it is of a log or a dump, and not of the user's code
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,13 @@ class Replayed:
 
 
 @dataclass(frozen=True)
+class Device:
+    node: str | None
+    index: int | None
+    pci: str | None
+
+
+@dataclass(frozen=True)
 class Finding:
     cause: str
     summary: str
@@ -148,6 +156,19 @@ class Finding:
     lost: float | None = None  # seconds
     replayed: Replayed | None = None
     stacks: tuple[Stack, ...] = ()
+    xids: tuple[int, ...] = ()
+    gpus: tuple[Device, ...] = ()
+    gpu_hours: float | None = None  # that were lost
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Over many jobs or nodes."""
+
+    causes: dict[str, int]
+    nodes: dict[str, int]  # those that recur
+    mean_seconds_between: float | None
+    median_seconds_between: float | None
 
 
 @dataclass(frozen=True)
@@ -193,6 +214,7 @@ class Report:
     facts: tuple[tuple[str, str], ...] = ()  # what a `same` rests on, beyond the coverage
     caveat: str | None = None  # what a `same` leaves open
     job: Job | None = None
+    tally: Tally | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)

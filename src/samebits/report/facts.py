@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ..model.findings import Finding, Kernel, Report, Stack
-from ..model.wording import count, duration, ranks_in_words
+from ..model.findings import Device, Finding, Kernel, Location, Report, Stack
+from ..model.wording import count, duration, first_few, ranks_in_words
 
 SHOWN_ENTRIES = 10
 CHANGE_TITLE = "The change, in outline. Check again to prove it:"
@@ -35,12 +35,23 @@ def finding_facts(finding: Finding) -> list[tuple[str, str]]:
 def _incident_facts(finding: Finding) -> list[tuple[str, str]]:
     facts = {
         "node": finding.node,
+        "GPU": first_few([_gpu(gpu, finding.node) for gpu in finding.gpus], 8),
+        "XID": ", ".join(map(str, finding.xids)),
         "time": finding.time and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(finding.time)),
         "action": finding.action,
-        "lost": finding.lost and duration(finding.lost),
+        "lost": f"{finding.gpu_hours:g} GPU-hours" if finding.gpu_hours else finding.lost and duration(finding.lost),
         "proof": finding.replayed and finding.replayed.summary,
     }
     return [(label, str(value)) for label, value in facts.items() if value]
+
+
+def _gpu(gpu: Device, node: str | None) -> str:
+    name = gpu.pci if gpu.index is None else f"{gpu.index} ({gpu.pci})" if gpu.pci else str(gpu.index)
+    return f"{name or 'one'}{f' of {gpu.node}' * (gpu.node not in (None, node))}"
+
+
+def place_name(location: Location) -> str:
+    return location.file if location.is_evidence and not location.line else f"{location.file}:{location.line}"
 
 
 def stack_title(stack: Stack) -> str:

@@ -9,11 +9,12 @@ from rich.text import Text
 
 from ..model.findings import Finding, Location, Report, Verdict
 from ..model.wording import printable
-from .facts import CHANGE_TITLE, changes, coverage_facts, finding_facts, fix_facts, footer, stack_title
+from .facts import CHANGE_TITLE, changes, coverage_facts, finding_facts, fix_facts, footer, place_name, stack_title
 
 _STYLES = {0: "bold green", 1: "bold red", 3: "bold yellow"}  # by exit status
 _CHANGE_STYLES = {"+": "green", "-": "red"}
 _FURTHER_LOCATIONS, _SHOWN_STACKS, _SHOWN_FRAMES = 2, 8, 6
+_TALLIED_FINDINGS = 5
 _SAME_ADVICE = "A rare race, a later step or another machine can still differ. For more, raise --runs and --steps."
 
 
@@ -25,14 +26,17 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
     yield from _labelled(f"{report.verdict.value}: ", _STYLES[report.verdict.exit_status], report.summary, width)
     if report.drift is not None:
         yield from _labelled("", "", report.drift.summary, width)
-    for number, finding in enumerate(report.findings, 1):
+    shown = report.findings[:_TALLIED_FINDINGS] if report.tally else report.findings
+    for number, finding in enumerate(shown, 1):
         if report.verdict in (Verdict.DIFFERENT, Verdict.FAULTY):
             yield Text()
         yield from _finding(finding, f"{number}. " if len(report.findings) > 1 else "", width)
+    if len(shown) < len(report.findings):
+        yield from (Text(), Text(f"And {len(report.findings) - len(shown)} more, which --json and --html list."))
     for change in changes(report):
         yield from (Text(), Text(CHANGE_TITLE, "bold"))
         yield from (Text(f"  {printable(line)}", _CHANGE_STYLES.get(line[:1], "")) for line in change)
-    if report.verdict in (Verdict.SAME, Verdict.HEALTHY) or report.job:
+    if report.verdict in (Verdict.SAME, Verdict.HEALTHY) or report.job or report.tally:
         yield from _facts(coverage_facts(report), width)
         if caveat := report.caveat or (report.coverage and _SAME_ADVICE):
             yield Text()
@@ -48,9 +52,14 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
 def _finding(finding: Finding, label: str, width: int) -> Iterator[Text]:
     yield from _labelled(label, "bold", finding.summary, width, "bold")
     yield from _facts(finding_facts(finding), width)
-    if finding.locations:
-        yield from (Text(), _place(finding.locations[0]), *_source(finding.locations[0], width))
-        yield from map(_place, finding.locations[1 : 1 + _FURTHER_LOCATIONS])
+    if code := [location for location in finding.locations if not location.is_evidence]:
+        yield from (Text(), _place(code[0]), *_source(code[0], width))
+        yield from map(_place, code[1 : 1 + _FURTHER_LOCATIONS])
+    for number, cited in enumerate(location for location in finding.locations if location.is_evidence):
+        yield from [Text()] * (not number)
+        yield _place(cited)
+        for _, text in cited.source:
+            yield from _labelled("    ", "", text, width)
     for stack in finding.stacks[:_SHOWN_STACKS]:
         yield from (Text(), Text(f"  {printable(stack_title(stack))}"))
         yield from (Text(f"    {printable(frame)}", "dim") for frame in stack.frames[:_SHOWN_FRAMES])
@@ -73,7 +82,7 @@ def _source(location: Location, width: int) -> Iterator[Text]:
 
 def _place(location: Location) -> Text:
     note = f"  ({location.note})" if location.note else ""
-    return Text.assemble("  ", (printable(f"{location.file}:{location.line}"), "cyan"), (printable(note), "dim"))
+    return Text.assemble("  ", (printable(place_name(location)), "cyan"), (printable(note), "dim"))
 
 
 def _facts(facts: list[tuple[str, str]], width: int) -> Iterator[Text]:

@@ -68,8 +68,14 @@ class Hang:
             summary = f"{ranks_in_words(sorted(awaited)).capitalize()} wait for each other, in different groups."
             return self._failure(summary, None, call, rank, _MEND, "fix-job")
         why = "The dumps of too many ranks are missing to say why" if awaited else "Every rank had joined it"
-        advice = "Add the other dumps." if awaited else "If the dumps are of a timeout, suspect the network or a GPU: add the kernel logs."
-        return self._failure(f"{self._title(call, rank).capitalize()} had not finished. {why}.", None, call, rank, advice)
+        advice = (
+            "Add the other dumps."
+            if awaited
+            else "If the dumps are of a timeout, suspect the network or a GPU: add the kernel logs."
+        )
+        return self._failure(
+            f"{self._title(call, rank).capitalize()} had not finished. {why}.", None, call, rank, advice
+        )
 
     def _is_open(self, group: str, number: int) -> bool:
         """Gloo marks a collective as done when it has timed out, but then some rank has never begun it."""
@@ -125,7 +131,9 @@ class Hang:
 
     def _first(self, waits: list[_Wait], culprits: set[int]) -> _Wait | None:
         if direct := [wait for wait in waits if wait.absent & culprits]:
-            return min(direct, key=lambda wait: (wait.call.peer is not None, -len(wait.absent & culprits), wait.call.time))
+            return min(
+                direct, key=lambda wait: (wait.call.peer is not None, -len(wait.absent & culprits), wait.call.time)
+            )
         rank = min(culprits)
         return next((_Wait(call, (rank,), frozenset()) for call in self._dumps[rank].calls if not call.is_done), None)
 
@@ -177,7 +185,9 @@ class Hang:
         frames = tuple(Location(printable(file), line, f"rank {rank} is here") for file, line in call.frames)
         cited = cite(self._dumps[rank].file, 0, f"in {self._title(call, rank)}, on {call.shape}", f"rank {rank}")
         facts = (("no dump", ranks_in_words(self.missing)),) if self.missing else ()
-        finding = Finding("hang", printable(summary), None, ranks, locations=(*frames, cited), advice=advice, facts=facts)
+        finding = Finding(
+            "hang", printable(summary), None, ranks, locations=(*frames, cited), advice=advice, facts=facts
+        )
         finding = replace(finding, action=action, op=printable(call.op), time=call.time or None)
         happened = f"{ranks_in_words(ranks)} stopped" if ranks else "the job hung"
         return Failure(finding, happened, action == "restart", time=call.time or None, is_from_dumps=True)

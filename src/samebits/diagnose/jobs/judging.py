@@ -94,7 +94,9 @@ def _first_fault(signs: Sequence[Sign], catalogue: Catalogue) -> Sign:
 
 def _from_outside(episode: Episode, catalogue: Catalogue) -> Sign | None:
     signs = episode.of_role("outside")
-    return min(signs, key=lambda s: (s.signature.cause == "cancelled", catalogue.signatures.index(s.signature)), default=None)
+    return min(
+        signs, key=lambda s: (s.signature.cause == "cancelled", catalogue.signatures.index(s.signature)), default=None
+    )
 
 
 def _explains_all(episode: Episode, outside: Sign, deaths: list[Exit], others: list[Sign]) -> bool:
@@ -110,7 +112,9 @@ def _explains_all(episode: Episode, outside: Sign, deaths: list[Exit], others: l
     is_told = "DUE TO" in outside.text  # then the ranks' complaints may merely be written first
     if any(is_earlier(end.time, end.after <= place and not is_told) for end in deaths if end.status != _SIGTERM):
         return False
-    if outside.signature.name == "slurm-cancel" and any(e.status > 0 and e.after <= place for e in episode.exits.values()):
+    if outside.signature.name == "slurm-cancel" and any(
+        e.status > 0 and e.after <= place for e in episode.exits.values()
+    ):
         return False
     signs = (s for s in others if s.role == "timeout" or (s.text and not is_told and (s.time or s.role == "vague")))
     return not any(is_earlier(sign.time, _is_before(sign, first)) for sign in signs)
@@ -121,16 +125,22 @@ def _deaths(episode: Episode) -> list[Exit]:
     has_complained = bool(episode.of_role("timeout", "echo", "vague"))
     ends = [end for end in episode.exits.values() if end.status < 0 and end.pid not in episode.closed]
     first = next(iter(episode.exits.values()), None)
-    ends = [end for end in ends if end.status not in (_SIGABRT, _SIGTERM, _SIGPIPE) or (end is first and not has_complained)]
+    ends = [
+        end for end in ends if end.status not in (_SIGABRT, _SIGTERM, _SIGPIPE) or (end is first and not has_complained)
+    ]
     if episode.of_role("timeout"):  # a rank that has timed out and is killed later is only being cleared away
         waiting = episode.ranks_of(*episode.of_role("timeout"))
-        ends = [end for end in ends if end.rank not in waiting and (end.pid or end.status != _SIGKILL or end.after == 0)]
+        ends = [
+            end for end in ends if end.rank not in waiting and (end.pid or end.status != _SIGKILL or end.after == 0)
+        ]
     return [end for end in ends if end.status == ends[0].status]
 
 
 def _telling_echo(episode: Episode, echoes: list[Sign], timeouts: list[Sign]) -> Sign | None:
     telling = (sign for sign in echoes if sign.signature.cause != "unknown")
-    return next((s for s in telling if not any(_is_before(t, s) or s.signature.cause == "hang" for t in timeouts)), None)
+    return next(
+        (s for s in telling if not any(_is_before(t, s) or s.signature.cause == "hang" for t in timeouts)), None
+    )
 
 
 def _left_quietly(episode: Episode) -> bool:
@@ -167,7 +177,11 @@ def brief(text: str, most: int = 200) -> str:
 
 def _of_sign(episode: Episode, sign: Sign) -> Failure:
     signature, is_own = sign.signature, sign.role != "echo"
-    alike = [s for s in episode.signs.values() if s.signature is signature and (signature is not EXCEPTION or s.text == sign.text)]
+    alike = [
+        s
+        for s in episode.signs.values()
+        if s.signature is signature and (signature is not EXCEPTION or s.text == sign.text)
+    ]
     ranks = tuple(sorted(episode.ranks_of(*alike)))
     if not ranks and is_own and len(sign.speakers) == 1:
         ranks = _ranks_of_exits(episode, [end for end in episode.exits.values() if end.status > 0])
@@ -180,7 +194,9 @@ def _of_sign(episode: Episode, sign: Sign) -> Failure:
         _sentence(happened) + unexplained,
         ranks=ranks if is_own and ranks else None,
         locations=(*sign.frames, sign.cited),
-        advice=signature.advice or _ADVICE.get(signature.cause) or ("Fix the script." if signature is EXCEPTION else None),
+        advice=signature.advice
+        or _ADVICE.get(signature.cause)
+        or ("Fix the script." if signature is EXCEPTION else None),
         action=signature.what_to_do,
         node=hosts.pop() if len(hosts) == 1 and is_own else None,
     )
@@ -197,7 +213,9 @@ def _of_outside(episode: Episode, sign: Sign, deaths: list[Exit]) -> Failure:
         "SIGTERM": "A person, a scheduler or a wrapper's time limit sent it. The log does not say which.",
     }.get(name, signature.advice)
     victims = deaths if signature.cause == "out-of-memory" else []
-    hosts = [host for other in episode.of_role("outside") if other.signature is signature for _, _, host in other.speakers]
+    hosts = [
+        host for other in episode.of_role("outside") if other.signature is signature for _, _, host in other.speakers
+    ]
     finding = Finding(
         signature.cause,
         _sentence(says),
@@ -205,7 +223,9 @@ def _of_outside(episode: Episode, sign: Sign, deaths: list[Exit]) -> Failure:
         locations=(sign.cited, *(end.cited for end in victims[:1])),
         advice=advice,
         action=signature.what_to_do,
-        node=next(filter(None, [*(end.host for end in victims), *hosts]), None) if signature.cause != "cancelled" else None,
+        node=next(filter(None, [*(end.host for end in victims), *hosts]), None)
+        if signature.cause != "cancelled"
+        else None,
     )
     return Failure(finding, says[0].lower() + says[1:], signature.may_be_hardware)
 
@@ -236,7 +256,9 @@ def _of_status(episode: Episode) -> Failure:
     happened = f"{_subject(ranks)} {cause_of_status(first.status)[1] if first else 'failed'}"
     cited = (first.cited,) if first else tuple(filter(None, [episode.ending]))
     summary = f"{_sentence(happened)} The logs do not show why."
-    finding = Finding("unknown", summary, None, ranks or None, locations=cited, advice=_ADVICE["unknown"], action="restart")
+    finding = Finding(
+        "unknown", summary, None, ranks or None, locations=cited, advice=_ADVICE["unknown"], action="restart"
+    )
     return Failure(replace(finding, node=first.host if first else None), happened, is_symptom=True)
 
 
@@ -246,7 +268,11 @@ def _completed(episode: Episode, failure: Failure) -> Failure:
     others = [sign for sign in episode.signs.values() if (sign.cited.file, sign.cited.line) not in shown]
     facts, cited = list[tuple[str, str]](), list[Location]()
     echoes = [sign for sign in others if sign.role in ("echo", "timeout")]
-    if echoes and finding.cause not in ("hang", "unknown") and (complaining := sorted(episode.ranks_of(*echoes) - ranks)):
+    if (
+        echoes
+        and finding.cause not in ("hang", "unknown")
+        and (complaining := sorted(episode.ranks_of(*echoes) - ranks))
+    ):
         facts.append(("echoes", f"{ranks_in_words(complaining)} only {echoes[0].signature.says or 'timed out'}"))
     if ends := [sign for sign in others if sign.role == "outside" and sign.signature.cause == "time-limit"]:
         facts.append(("then", ends[0].signature.says))
@@ -254,11 +280,15 @@ def _completed(episode: Episode, failure: Failure) -> Failure:
         cited.append(replace(hint.cited, note=hint.signature.says or None))
     if episode.went_on:
         facts.append(("then", "the log has further steps, so the job was started again"))
-    hosts = {end.host for end in episode.exits.values() if end.rank in ranks} | {episode.gpus[r].host for r in ranks & episode.gpus.keys()}
+    hosts = {end.host for end in episode.exits.values() if end.rank in ranks} | {
+        episode.gpus[r].host for r in ranks & episode.gpus.keys()
+    }
     node = finding.node or (next(iter(hosts - {None})) if len(hosts - {None}) == 1 else None)
     time = min(episode.times, default=None)
     finding = replace(finding, facts=tuple(facts), locations=(*finding.locations, *cited), node=node, time=time)
     every_host = episode.hosts | {gpu.host for gpu in episode.gpus.values() if gpu.host}
     pids = failure.pids | {end.pid for end in episode.exits.values() if end.pid}
     waited = max((number_in(s.fields, "milliseconds") or 0 for s in episode.of_role("timeout")), default=0) / 1000
-    return replace(failure, finding=finding, time=time, waited=waited, hosts=frozenset(every_host), pids=pids, gpus=episode.gpus)
+    return replace(
+        failure, finding=finding, time=time, waited=waited, hosts=frozenset(every_host), pids=pids, gpus=episode.gpus
+    )

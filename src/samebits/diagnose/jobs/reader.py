@@ -163,7 +163,9 @@ class JobReader:
         episode = self._episode
         if not episode.has_failed or not (is_finished or self._steps_since >= _STEPS_THAT_SHOW_LIFE):
             return
-        is_dead = episode.has_ended or any(s.is_uncaught or s.role in ("outside", "timeout") for s in episode.signs.values())
+        is_dead = episode.has_ended or any(
+            s.is_uncaught or s.role in ("outside", "timeout") for s in episode.signs.values()
+        )
         if not is_dead:
             self.survived = self.survived or next(s.cited for s in episode.signs.values() if s.role != "hint")
             episode.signs = {key: sign for key, sign in episode.signs.items() if sign.role == "hint"}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...model.findings import Location
 from ..catalogue import Signature
 from ..evidence import Gpu
+from ..text.clocks import with_year
 
 Speaker = tuple[int | None, int | None, str | None]  # a rank, a label and a host
 _MOST_SIGNS, _MOST_SPEAKERS = 300, 20_000
@@ -78,6 +80,11 @@ class Episode:
         for name in ("time", "rank", "local", "host"):
             if getattr(new, name) is not None and (name != "time" or known.time is None):
                 setattr(known, name, getattr(new, name))
+
+    def date_by(self, dates: Sequence[float]) -> None:
+        timed: list[Sign | Exit] = [*self.signs.values(), *self.exits.values()]
+        for item in timed:
+            item.time = item.time and with_year(item.time, dates)
 
     def of_role(self, *roles: str) -> list[Sign]:
         return [sign for sign in self.signs.values() if sign.role in roles]

@@ -19,7 +19,9 @@ _BURST_SECONDS, _BOOT_SECONDS = 120, 600
 _XID_CUE = r"Xid \([^)]{7,30}\): (?:%s)\b"
 # Each has a cue of its own, so that a flood of one hides no other.
 _FLOODING_XIDS = (13, 31, 43, 45, 63, 74, 92, 94, 109, 119)
-_XID = re.compile(r"\bXid \((?:PCI:)?([0-9a-fA-F]{1,8}(?::[0-9a-fA-F]{1,2}){1,2})[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)")
+_XID = re.compile(
+    r"\bXid \((?:PCI:)?([0-9a-fA-F]{1,8}(?::[0-9a-fA-F]{1,2}){1,2})[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)"
+)
 _UPTIME = re.compile(r"\[ *(\d{1,10}\.\d+)\] |^\d+,\d+,(\d{1,16}),")
 _LINE = re.compile(
     r"(?:<\d+>)?\[ *\d+\.\d{3,}\]|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[(?:\w{3} ?\d+ \d\d:\d\d| *\+\d+\.\d+)\]"
@@ -138,7 +140,10 @@ class KernelReader:
         key = event.code, event.says
         burst.events.setdefault(key, event)
         burst.last, burst.lines = time if time is not None else burst.last, burst.lines + 1
-        if re.fullmatch(r"[0-9a-fA-F]{1,8}(:[0-9a-fA-F]{1,2}){1,2}", fields.get("pci", "")) and len(burst.addresses) < 100:
+        if (
+            re.fullmatch(r"[0-9a-fA-F]{1,8}(:[0-9a-fA-F]{1,2}){1,2}", fields.get("pci", ""))
+            and len(burst.addresses) < 100
+        ):
             burst.addresses.setdefault(pci_address(fields["pci"]), {})[key] = None
         if fields.get("pid", "").isdecimal() and len(burst.pids) < 1000:
             burst.pids.add(int(fields["pid"][:9]))

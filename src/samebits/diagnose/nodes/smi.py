@@ -20,6 +20,7 @@ _GPU = (
     rf"|\| +(?P<index>\d{{1,3}}) .{{5,45}}\| +(?P<pci2>{_ADDRESS})\.\d "
 )
 _BEGINNING = r"Timestamp {5,}: (?P<time>\w{3} \w{3} .{15,22})$|<timestamp>(?P<time2>[^<]{20,30})<|\| NVIDIA-SMI \d"
+_ATTACHED = r"(?:Attached GPUs +: |<attached_gpus>)(?P<number>\d{1,4})"
 _FIELD = re.compile(r" *(?:[|+<=]|[\w .()/-]{2,45} : |[A-Z][\w .()/-]{2,50}$|GPU [0-9A-F]{4})|\w{3} \w{3} +\d+ \d\d:")
 _MARKS = ("NVSMI LOG", "NVIDIA-SMI", "<nvidia_smi_log")
 _SHOWS_HEALTH = re.compile(rb"HW Slowdown|_hw_slowdown|ECC Errors|<ecc_errors|Uncorr\. ECC")
@@ -40,17 +41,27 @@ class SmiReader:
         self._gpu, self._place = Gpu(), 0  # -q lists them in the order of their indices
         self._faults: dict[tuple[Gpu, str], Fault] = {}
         self.gpus: set[Gpu] = set()
+        self.attached = 0
         self.cues = [Cue(s.name, s.pattern, functools.partial(self._take, s)) for s in catalogue.of_log("nvidia-smi")]
-        self.cues += [Cue("nvidia-smi's GPUs", _GPU, self._take_gpu), Cue("nvidia-smi", _BEGINNING, self._take_beginning)]
+        self.cues += [
+            Cue("nvidia-smi's GPUs", _GPU, self._take_gpu),
+            Cue("nvidia-smi", _BEGINNING, self._take_beginning),
+        ]
+        self.cues.append(Cue("nvidia-smi's counts", _ATTACHED, self._take_count))
 
     def faults(self) -> list[Fault]:
         """The general word for a slowdown goes without saying beside a particular one."""
-        slowed = {gpu for (gpu, name), fault in self._faults.items() if fault.cause == "throttling" and name != "smi-slowdown"}
+        slowed = {
+            gpu for (gpu, name), fault in self._faults.items() if fault.cause == "throttling" and name != "smi-slowdown"
+        }
         return [fault for (gpu, name), fault in self._faults.items() if name != "smi-slowdown" or gpu not in slowed]
 
     def _take_beginning(self, line: Line) -> None:
         above = " ".join(data.decode(errors="replace") for _, data in line.before(2))
         self._time, self._place = time_in(Pattern.of(_BEGINNING).fields(line.data).get("time", above)), 0
+
+    def _take_count(self, line: Line) -> None:
+        self.attached = int(Pattern.of(_ATTACHED).fields(line.data)["number"])
 
     def _take_gpu(self, line: Line) -> None:
         fields = Pattern.of(_GPU).fields(line.data)
@@ -65,7 +76,9 @@ class SmiReader:
             return
         gpus: tuple[Gpu, ...] = (self._gpu,) if self._gpu.pci and signature.cause != "environment" else ()
         if "pci" in fields:
-            gpus = (Gpu(said.host, pci_address(fields["pci"]), int(fields["index"][:3]) if "index" in fields else None),)
+            gpus = (
+                Gpu(said.host, pci_address(fields["pci"]), int(fields["index"][:3]) if "index" in fields else None),
+            )
             self._gpu = gpus[0]
         says = signature.says or "shows what the site knows as a fault"
         says = says if gpus or signature.cause == "environment" else f"has a GPU that {says}"
@@ -75,7 +88,9 @@ class SmiReader:
         elif len(self._faults) < _MOST_FAULTS:
             cited = (cite(self._file, line.number, " ".join(said.text.split())),)
             fault = Fault(signature.cause, signature.what_to_do, says, cited, said.host, gpus, self._time, self._time)
-            self._faults[key] = replace(fault, is_state=True, advice=signature.advice, is_minor=signature.role == "hint")
+            self._faults[key] = replace(
+                fault, is_state=True, advice=signature.advice, is_minor=signature.role == "hint"
+            )
 
 
 def _is_current(line: Line, fields: dict[str, str]) -> bool:
@@ -85,4 +100,6 @@ def _is_current(line: Line, fields: dict[str, str]) -> bool:
     above = line.window.data[max(line.start - MARGIN_BYTES // 32, 0) : line.start].lower()
     if above.rfind(b"volatile") <= max(above.rfind(b"aggregate"), above.rfind(b"</volatile")):
         return False
-    return "double" not in fields or max(above.rfind(b"double bit"), above.rfind(b"<double_bit")) > above.rfind(b"single")
+    return "double" not in fields or max(above.rfind(b"double bit"), above.rfind(b"<double_bit")) > above.rfind(
+        b"single"
+    )

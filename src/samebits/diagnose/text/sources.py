@@ -58,13 +58,13 @@ class Source:
     """`head` is its first piece. `damage` says why it ended early, once it has."""
 
     def __init__(self, name: str, file: IO[bytes]) -> None:
-        self.name, self.damage = name, ""
+        self.name, self.damage, self.is_packed = name, "", False
         self._file, self.head = file, b""
         self.head = self._read()
         for _ in range(_MOST_LAYERS):
             if unpack := next((opener for magic, opener in _UNPACKERS.items() if self.head.startswith(magic)), None):
                 self._file = unpack(io.BufferedReader(_Rejoined(self.head, self._file)))
-                self.head = self._read()
+                self.head, self.is_packed = self._read(), True
         encoding = _wide_encoding(self.head)
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace") if encoding else None
         self.head = self._as_utf8(self.head).removeprefix(codecs.BOM_UTF8)

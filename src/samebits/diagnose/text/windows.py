@@ -92,7 +92,9 @@ def _cleaned_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Cut at the end of a line where there is one, so that no escape code is split."""
     held = b""
     for piece in pieces:
-        cut = piece.rfind(b"\n", -LINE_BYTES) + 1 or (found if (found := piece.rfind(b"\x1b", -30)) >= 0 else len(piece))
+        cut = piece.rfind(b"\n", -LINE_BYTES) + 1 or (
+            found if (found := piece.rfind(b"\x1b", -30)) >= 0 else len(piece)
+        )
         yield cleaned(held + piece[:cut])
         held = piece[cut:]
     yield cleaned(held)

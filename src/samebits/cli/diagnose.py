@@ -1,0 +1,123 @@
+"""`samebits diagnose`."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import sys
+import time
+from datetime import datetime
+from typing import Any
+
+import click
+
+from ..diagnose import DEFAULT_IDLE_MINUTES, DEFAULT_IDLE_PERCENT
+from ..diagnose.answer import answer
+from ..diagnose.catalogue import load_catalogue
+from ..diagnose.gathering import Request, gather
+from ..diagnose.metrics.idle import Idleness
+from ..diagnose.metrics.prometheus import DEFAULT_TIMEOUT, Asking
+from ..model.errors import UsageError
+from .output import report_options, require_html_folder, show, signatures_option
+from .settings import load_settings
+
+TOKEN_VARIABLE = "SAMEBITS_PROMETHEUS_TOKEN"
+_POSITIVE = click.FloatRange(0, 1e6, min_open=True)
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@signatures_option
+@click.option(
+    "--since", metavar="TIME", help="For Prometheus: as 2026-03-01T12:00, or 90m ago.  [default: 6h before the end]"
+)
+@click.option("--until", metavar="TIME", help="For Prometheus.  [default: just after the job failed, or now]")
+@click.option("--label", multiple=True, metavar="NAME=VALUE", help="For Prometheus: only series with this label.")
+@click.option("--token-file", metavar="FILE", help=f"A bearer token for Prometheus.  [default: ${TOKEN_VARIABLE}]")
+@click.option(
+    "--timeout",
+    "patience",
+    type=_POSITIVE,
+    default=DEFAULT_TIMEOUT,
+    metavar="SECONDS",
+    help=f"For each reply of Prometheus.  [default: {DEFAULT_TIMEOUT:g}]",
+)
+@click.option(
+    "--idle-percent",
+    type=_POSITIVE,
+    metavar="N",
+    help=f"A GPU under this use is idle.  [default: {DEFAULT_IDLE_PERCENT:g}]",
+)
+@click.option(
+    "--idle-minutes", type=_POSITIVE, metavar="N", help=f"For at least so long.  [default: {DEFAULT_IDLE_MINUTES:g}]"
+)
+@report_options
+def diagnose(
+    sources: tuple[str, ...],
+    since: str | None,
+    until: str | None,
+    label: tuple[str, ...],
+    patience: float,
+    **flags: Any,
+) -> None:
+    """Say why a job died, which rank or device was at fault, and what to do.
+
+    A SOURCE is a file, a folder, - for standard input, or the URL of a Prometheus. It may hold job logs, kernel logs,
+    flight recorder dumps, the output of nvidia-smi, DCGM metrics, or the records and events of samebits.
+
+    Exits with 0 for healthy, 1 for faulty, 2 for unreadable input and 3 for inconclusive.
+    """
+    settings, now = load_settings(flags), time.time()
+    require_html_folder(settings.html)
+    if math.isnan(patience + settings.idle_percent + settings.idle_minutes):
+        raise UsageError("--timeout, --idle-percent and --idle-minutes must be numbers")
+    start, end = _moment("--since", since, now), _moment("--until", until, now)
+    if start is not None and start >= (end or now):
+        raise UsageError(f"--since {since} must be before {f'--until {until}' if until else 'now'}")
+    asking = Asking(start, end, _token(settings.token_file), dict(map(_label, label)), patience)
+    request = Request(
+        load_catalogue(settings.signature_files), asking, Idleness(settings.idle_percent, settings.idle_minutes)
+    )
+    report = answer(gather(sources, request))
+    show(report, settings.json, settings.html)
+    sys.exit(report.verdict.exit_status)
+
+
+def _moment(option: str, text: str | None, now: float) -> float | None:
+    if text is None:
+        return None
+    if match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd])(?: ago)?", text):
+        moment = now - float(match[1]) * _UNITS[match[2]]
+    elif re.fullmatch(r"\d{10}(?:\.\d+)?", text):
+        moment = float(text)
+    else:
+        try:
+            moment = datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+        except (ValueError, OverflowError):
+            moment = 0
+    if moment <= 0:
+        raise UsageError(
+            f"{option} {text} is no time; write it as 2026-03-01T12:00, as 90m, 6h or 2d ago, or in seconds since 1970"
+        )
+    return moment
+
+
+def _label(text: str) -> tuple[str, str]:
+    if (match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text, re.DOTALL)) is None:
+        raise UsageError(f"--label {text} must be NAME=VALUE, as in Hostname=node-12")
+    return match[1], match[2]
+
+
+def _token(path: str | None) -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "")
+    if path is not None:
+        try:
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                token = file.read(1 << 16)
+        except OSError as error:
+            raise UsageError(f"cannot read the token in {path}: {error.strerror}") from None
+    if (path or token) and not re.fullmatch(r"[!-~]+", token.strip()):
+        raise UsageError(f"{path or TOKEN_VARIABLE} must hold one token, of visible ASCII characters")
+    return token.strip() or None
