@@ -46,6 +46,7 @@ def answer(evidence: Evidence) -> Report:
         for fault in _folded([f for f in rest if f.is_minor])
     ]
     gaps = [gap for gap in evidence.gaps if not (failures and "neither a failure nor an end" in gap)]
+    gaps += [f"{_sentence(clause_of(f))} See {_place(f)}." for f in _folded(rest) if f.is_minor and f.is_doubtful]
     if findings:
         verdict, summary, notes = Verdict.FAULTY, _summary(failures, findings, read), [*gaps, *notes]
     elif gaps or not evidence.kinds:

@@ -73,6 +73,7 @@ class Fault:
     xids: tuple[int, ...] = ()
     pids: frozenset[int] = frozenset()
     is_minor: bool = False  # of interest only if a job failed with it
+    is_doubtful: bool = False  # even if it is minor, its node cannot be called healthy
     advice: str | None = None
     facts: tuple[tuple[str, str], ...] = ()
     lost: float | None = None  # GPU-seconds

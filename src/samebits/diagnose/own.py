@@ -15,15 +15,15 @@ from ..model.findings import REPORT_FORMAT, Finding, Report, Verdict
 from ..model.wording import count, printable, ranks_in_words
 from ..runs.recording import open_recording
 from ..runs.streams import Stream
-from .catalogue import Catalogue, usual_action
+from .catalogue import Catalogue
 from .evidence import Evidence, Failure, cite
 from .jobs.errors import signature_of_error
-from .jobs.judging import brief
 
 EVENTS_FORMAT = 1
 MAX_REPORT_BYTES = 16 << 20
 _MOST_LINE_BYTES, _MOST_INCIDENTS = 1 << 20, 10_000
 _SYMPTOMS = ("hang", "crash", "killed", "unknown", "gpu-fault", "link-fault", "corruption")
+_SAYS_NOTHING = re.compile(r"exited|raised (?:Runtime|Dist\w*|Accelerator|OS|Parallel|Checkpoint|Connection\w*|BrokenPipe)Error")
 _EVENT = re.compile(rb'\s*\{"format": ?\d+, ?"event": ?"')
 _REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"guarantee":')
 
@@ -110,28 +110,23 @@ def read_record(path: str, name: str, catalogue: Catalogue, evidence: Evidence) 
 
 
 def _ending(streams: list[Stream], name: str, catalogue: Catalogue) -> Finding | None:
-    """A launcher ends the survivors without a word too, so silence names a rank only if all the others complain."""
+    """A record has only the type of an error, and a RuntimeError may be a mere complaint about a peer."""
     errors = {s.record.rank: s.record.exit for s in streams if s.record.exit and not s.is_stopped}
     if not errors:
         return None
-    signatures = {rank: signature_of_error(text, catalogue) for rank, text in errors.items()}
-    own = [rank for rank, signature in signatures.items() if signature.role not in ("echo", "timeout")]
-    first = min(own or errors, key=lambda rank: next(s.last_step for s in streams if s.record.rank == rank))
-    step, signature = min(stream.last_step for stream in streams) + 1, signatures[first]
-    cited = (cite(name, 0, f"rank {first} ended with {errors[first]}"),)
-    if own:
-        ranks = tuple(rank for rank in own if errors[rank] == errors[first])
-        summary = f"{ranks_in_words(ranks).capitalize()} ended with {brief(printable(errors[first]))}."
-        advice = signature.advice or "The job's own log has the whole error."
-        return Finding(
-            signature.cause, summary, step, ranks, locations=cited, advice=advice, action=signature.what_to_do
-        )
-    silent = tuple(stream.record.rank for stream in streams if stream.record.rank not in errors)
-    culprits, cause = silent if len(silent) == 1 else None, "hang" if signature.role == "timeout" else "unknown"
-    summary = f"The ranks {'timed out waiting for' if cause == 'hang' else 'lost touch with'} {ranks_in_words(culprits) if culprits else 'each other'}."
-    return Finding(
-        cause, summary, step, culprits, locations=cited, advice="Add the job's log.", action=usual_action(cause)
-    )
+    telling = [rank for rank, text in errors.items() if not _SAYS_NOTHING.match(text)]
+    first, step = min(telling or errors), min(stream.last_step for stream in streams) + 1
+    alike = tuple(sorted(rank for rank, text in errors.items() if text == errors[first]))
+    summary = printable(f"{ranks_in_words(alike).capitalize()} {errors[first][:200]}.")
+    cited = (cite(name, 0, f"rank {first} {errors[first]}"),)
+    finding = Finding("unknown", summary, step, locations=cited, advice="Add the job's log, which has the whole error.")
+    signature = signature_of_error(f"{errors[first].removeprefix('raised ')}: ", catalogue)
+    if telling and signature.role in ("fault", "outside"):
+        return replace(finding, cause=signature.cause, ranks=alike, action=signature.what_to_do)
+    silent = tuple(stream.record.rank for stream in streams if stream.record.exit is None)
+    if len(silent) == 1 and len(errors) > 1:  # a launcher ends survivors without a word too, but seldom just one
+        finding = replace(finding, summary=f"Rank {silent[0]} ended without a word. {summary}", ranks=silent)
+    return replace(finding, action="restart")
 
 
 def _bad_loss(streams: list[Stream], name: str) -> Finding | None:

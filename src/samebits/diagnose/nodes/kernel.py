@@ -16,18 +16,19 @@ from ..text.windows import Line
 
 MOST_BURSTS = 2000  # of a file, for each kind of burst
 _BURST_SECONDS, _BOOT_SECONDS = 120, 600
-_XID_CUE = r"Xid \([^)]{7,30}\): (?:%s)\b"
+_DOUBTFUL_LINES = 3
+_XID_CUE = r"Xid \([^)]{1,30}\): (?:%s)\b"
 # Each has a cue of its own, so that a flood of one hides no other.
 _FLOODING_XIDS = (13, 31, 43, 45, 63, 74, 92, 94, 109, 119)
 _XID = re.compile(
-    r"\bXid \((?:PCI:)?([0-9a-fA-F]{1,8}(?::[0-9a-fA-F]{1,2}){1,2})[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)"
+    r"\bXid \((?:PCI:)?([0-9a-fA-F:]*)[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)"
 )
 _UPTIME = re.compile(r"\[ *(\d{1,10}\.\d+)\] |^\d+,\d+,(\d{1,16}),")
 _LINE = re.compile(
     r"(?:<\d+>)?\[ *\d+\.\d{3,}\]|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[(?:\w{3} ?\d+ \d\d:\d\d| *\+\d+\.\d+)\]"
     r"|\d{4}-\d\d-\d\dT[\d:]{8},\d{6}"
 )
-_SURE_LINE = re.compile(r"kern +:\w+ *: |\d+,\d+,\d+,[-c+][^;]*;")
+_SURE_LINE = re.compile(r"kernel: |kern +:\w+ *: |\d+,\d+,\d+,[-c+][^;]*;")
 _WORDS = re.compile(
     r"NVRM|nvidia[-_ :]|nvswitch|Linux version|\bpci(?:eport)? \d|\busb \d|audit: |IPv6: |EXT4-fs|XFS \(|systemd\[1\]|ACPI"
     r"|mlx\d_|docker0|\bveth|\beth\d|nvme\d|amdgpu|perf: |Call Trace|promiscuous mode|overlayfs|\bBIOS|\bx86/|\bSMP\b"
@@ -56,12 +57,13 @@ class _Event:
     advice: str | None
     cited: Location
     code: int | None = None
-    is_hint: bool = False
+    role: str = "fault"
 
     @property
-    def weight(self) -> tuple[bool, bool, int]:
+    def weight(self) -> tuple[bool, bool, bool, int]:
         """XID 154 says what to do about another error."""
-        return self.action != "none" and self.code != 154, self.cause in HARDWARE, ACTIONS.index(self.action)
+        is_cause = self.action != "none" and self.code != 154
+        return is_cause, self.role != "vague", self.cause in HARDWARE, ACTIONS.index(self.action)
 
 
 @dataclass
@@ -124,8 +126,8 @@ class KernelReader:
             cited = cite(self._file, line.number, said.text)
             code = int(fields["code"][:9]) if fields.get("code", "").isdecimal() else None
             says = signature.says or "logged a line that the site knows as a fault"
-            event = _Event(signature.cause, signature.what_to_do, says, signature.advice, cited, code, role == "hint")
-            self._add("device" if signature.cause in HARDWARE else signature.name, said, event, fields)
+            event = _Event(signature.cause, signature.what_to_do, says, signature.advice, cited, code, role)
+            self._add("device" if signature.cause in HARDWARE or signature.no_device else signature.name, said, event, fields)
 
     def _add(self, family: str, said: Said, event: _Event, fields: dict[str, str]) -> None:
         time, is_since_boot = _time_of(said)
@@ -173,7 +175,8 @@ class KernelReader:
             last,
             xids=tuple(sorted({event.code for event in events if event.code is not None})),
             pids=frozenset(burst.pids),
-            is_minor=lead.is_hint or action == "none",
+            is_minor=lead.role == "hint" or action == "none",
+            is_doubtful=lead.role == "vague" and burst.lines >= _DOUBTFUL_LINES,
             advice=lead.advice,
             facts=tuple((label, text) for label, text in facts.items() if text),
         )

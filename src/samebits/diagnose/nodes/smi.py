@@ -21,7 +21,7 @@ _GPU = (
 )
 _BEGINNING = r"Timestamp {5,}: (?P<time>\w{3} \w{3} .{15,22})$|<timestamp>(?P<time2>[^<]{20,30})<|\| NVIDIA-SMI \d"
 _ATTACHED = r"(?:Attached GPUs +: |<attached_gpus>)(?P<number>\d{1,4})"
-_FIELD = re.compile(r" *(?:[|+<=]|[\w .()/-]{2,45} : |[A-Z][\w .()/-]{2,50}$|GPU [0-9A-F]{4})|\w{3} \w{3} +\d+ \d\d:")
+_FIELD = re.compile(r"\s*(?:[|+<=]|[\w .()/-]{2,45} : |[A-Z][\w .()/-]{2,50}$|GPU [0-9A-F]{4})|\w{3} \w{3} +\d+ \d\d:")
 _MARKS = ("NVSMI LOG", "NVIDIA-SMI", "<nvidia_smi_log")
 _SHOWS_HEALTH = re.compile(rb"HW Slowdown|_hw_slowdown|ECC Errors|<ecc_errors|Uncorr\. ECC")
 _MOST_FAULTS = 20_000
