@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ..diagnose.catalogue import load_catalogue
 from ..model.errors import UsageError
 from ..model.pins import parse_pins
 from ..model.plan import PLAN_VARIABLE
@@ -18,11 +19,12 @@ from ..runs.environment import pinned_addresses, require_program
 from ..runs.real_job import give_way
 from ..watch import session
 from ..watch.drills import FAULTS, parse_drill
+from ..watch.kernel_log import DEFAULT_KERNEL_LOG
 from ..watch.loop import Options
 from ..watch.node import Work
 from ..watch.summary import GAVE_UP
 from ..watch.telling import say
-from .output import pin_option, report_options, require_html_folder, show, store_option
+from .output import pin_option, report_options, require_html_folder, show, signatures_option, store_option
 from .settings import load_settings
 
 _SECONDS = click.FloatRange(0, min_open=True)
@@ -63,6 +65,10 @@ _SECONDS = click.FloatRange(0, min_open=True)
     metavar="FAULT,rank=R,step=N",
     help=f"A drill: {', '.join(FAULTS)}. May be repeated.",
 )
+@click.option(
+    "--kernel-log", metavar="FILE", help=f"Where to look for faults of GPUs.  [default: {DEFAULT_KERNEL_LOG}]"
+)
+@signatures_option
 @pin_option
 @store_option
 @report_options
@@ -85,11 +91,13 @@ def watch(command: tuple[str, ...], record: str | None, job: str | None, inject:
     if os.environ.get(PLAN_VARIABLE) or os.environ.get(WATCH_VARIABLE):
         say("another samebits is observing this command, so it runs as it is.")
         give_way(command, os.environ)
-    pins = parse_pins(settings.pin)
+    if settings.kernel_log is not None and not os.access(settings.kernel_log, os.R_OK):
+        say(f"the kernel log {settings.kernel_log} cannot be read, so faults of GPUs may go unnamed.")
+    pins, catalogue = parse_pins(settings.pin), load_catalogue(settings.signature_files)
     limits = settings.max_restarts, settings.hang_timeout, settings.grace
     request = session.Request(
-        Work(command, pins, record, output=2 if settings.json else None),
-        Options(*limits, settings.replay, drills, settings.exclude_file, not settings.no_replicas),
+        Work(command, pins, record, 2 if settings.json else None, settings.kernel_log or DEFAULT_KERNEL_LOG, catalogue),
+        Options(*limits, settings.replay, drills, settings.exclude_file, not settings.no_replicas, catalogue),
         job,
         settings.leader,
         settings.events,

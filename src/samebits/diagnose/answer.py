@@ -81,10 +81,11 @@ def _without_copies(failures: Sequence[Failure]) -> list[Failure]:
     kept: list[Failure] = []
     for failure in failures:
         is_copy = (
-            n for n, other in enumerate(kept[-200:], max(len(kept) - 200, 0))
+            n
+            for n, other in enumerate(kept[-200:], max(len(kept) - 200, 0))
             if other.finding.summary == failure.finding.summary and failure.finding.step is not None
             if failure.time and other.time and abs(other.time - failure.time) < 1
-        )  # fmt: skip
+        )
         if (place := next(is_copy, None)) is None:
             kept.append(failure)
         elif failure.finding.lost is not None:

@@ -35,7 +35,13 @@ def with_dumps(failures: Sequence[Failure]) -> list[Failure]:
     """Dumps know better than a log which rank was waited for, and a log knows better why."""
     logged, kept = [failure for failure in failures if not failure.is_from_dumps], []
     for dumped in [failure for failure in failures if failure.is_from_dumps]:
-        near = [n for n, f in enumerate(logged) if f.time is None or dumped.time is None or -_AFTER_SECONDS <= f.time - dumped.time <= max(f.waited, _USUAL_TIMEOUT) + _BEFORE_SECONDS]  # fmt: skip
+        near = [
+            n
+            for n, f in enumerate(logged)
+            if f.time is None
+            or dumped.time is None
+            or -_AFTER_SECONDS <= f.time - dumped.time <= max(f.waited, _USUAL_TIMEOUT) + _BEFORE_SECONDS
+        ]
         if not near:
             kept.append(dumped)
             continue

@@ -28,7 +28,7 @@ def read_log(
         head, pieces = head.replace(b"><", b">\r<"), (piece.replace(b"><", b">\r<") for piece in pieces)
     kernel, smi, job = KernelReader(name, catalogue), SmiReader(name, catalogue), JobReader(name, catalogue)
     scanned = scan(windows(pieces), [*kernel.cues, *smi.cues, *job.cues], job.on_window)
-    job.finish(scanned.last)
+    job.finish()
     first, last = _sample(cleaned(head[:_SAMPLED_BYTES]), False), _sample(scanned.last.data[-_SAMPLED_BYTES:], True)
     episodes, faults = job.episodes, [*kernel.faults(), *smi.faults()]
     if is_kernel_log(first) or is_kernel_log(last):

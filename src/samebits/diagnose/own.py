@@ -11,7 +11,7 @@ from dataclasses import replace
 import msgspec
 
 from ..model.errors import FormatError
-from ..model.findings import REPORT_FORMAT, Finding, Report, Verdict
+from ..model.findings import EVENTS_FORMAT, REPORT_FORMAT, Finding, Report, Verdict
 from ..model.wording import count, printable, ranks_in_words
 from ..runs.recording import open_recording
 from ..runs.streams import Stream
@@ -19,11 +19,12 @@ from .catalogue import Catalogue
 from .evidence import Evidence, Failure, cite
 from .jobs.errors import signature_of_error
 
-EVENTS_FORMAT = 1
 MAX_REPORT_BYTES = 16 << 20
 _MOST_LINE_BYTES, _MOST_INCIDENTS = 1 << 20, 10_000
 _SYMPTOMS = ("hang", "crash", "killed", "unknown", "gpu-fault", "link-fault", "corruption")
-_SAYS_NOTHING = re.compile(r"exited|raised (?:Runtime|Dist\w*|Accelerator|OS|Parallel|Checkpoint|Connection\w*|BrokenPipe)Error")
+_SAYS_NOTHING = re.compile(
+    r"exited|raised (?:Runtime|Dist\w*|Accelerator|OS|Parallel|Checkpoint|Connection\w*|BrokenPipe)Error"
+)
 _EVENT = re.compile(rb'\s*\{"format": ?\d+, ?"event": ?"')
 _REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"guarantee":')
 

@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict, dataclass
 
 REPORT_FORMAT = 1
+EVENTS_FORMAT = 1  # those of a watch, which hold findings
 
 
 class Verdict(str, enum.Enum):

@@ -134,6 +134,10 @@ class Raised(Pulse):
     lines: Lines
     is_fatal: bool  # else the program may have handled it
 
+    @property
+    def printed(self) -> str:
+        return f"{self.kind}: {self.text}" if self.text else self.kind
+
 
 @dataclass
 class Disputed(Pulse):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..diagnose.catalogue import Catalogue
 from ..model.findings import Finding
 from ..model.pulses import Blind, Closed, Disputed, Pulse, Reaped, Restored, Stepped
 from ..model.wording import ranks_in_words
@@ -23,10 +24,12 @@ _WATCHDOGS = ("complaints", "status -6")  # how a job ends when a collective tim
 
 
 class Attempt:
-    def __init__(self, ledger: Ledger, history: History, hangs: Hangs, wishes: Wishes) -> None:
+    def __init__(
+        self, ledger: Ledger, history: History, hangs: Hangs, wishes: Wishes, catalogue: Catalogue | None = None
+    ) -> None:
         self._ledger, self._history, self._hangs, self._wishes = ledger, history, hangs, wishes
         hangs.forget_pause()
-        self.roster, self._generation = Roster(), 0
+        self.roster, self._generation = Roster(catalogue), 0
         self._begin_training()
         self.statuses: dict[str, int | None] = {}  # of each node's command
         self.suspicion: Incident | None = None

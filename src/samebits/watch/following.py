@@ -6,12 +6,12 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ..diagnose.jobs.exits import signal_name
 from ..model.pulses import PREEMPTING, Control, Done, Drilled, Holding, Pulse, Signalled
 from ..model.wording import duration
 from . import orders
 from .alarms import CANCELLING, Alarms
 from .attempt import Attempt
-from .detectors.causes import signal_name
 from .fleet import Fleet, Joined, Lost
 from .incidents import Incident, Kind
 from .making_way import MakingWay

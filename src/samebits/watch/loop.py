@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..diagnose.catalogue import Catalogue
 from ..model.findings import Finding, Report
 from ..model.pulses import Control, Drill
 from ..model.wording import count, duration, listed
@@ -39,6 +40,7 @@ class Options:
     drills: tuple[Drill, ...] = ()
     exclude_file: str | None = None
     compares_replicas: bool = True
+    catalogue: Catalogue | None = None
 
 
 class Loop:
@@ -72,7 +74,11 @@ class Loop:
         """Between attempts, there is one without processes, so that signals and nodes are still heard."""
         ledger, options = self._ledger, self._options
         self._attempt = attempt = Attempt(
-            ledger, self._folder.history, self._hangs, Wishes(self._replays, options.compares_replicas)
+            ledger,
+            self._folder.history,
+            self._hangs,
+            Wishes(self._replays, options.compares_replicas),
+            options.catalogue,
         )
         drills = tuple(d for d in options.drills if d.fault == "slow" or describe(d) not in ledger.drilled)
         control = Control(ledger.attempts, drills=drills, distrusted=tuple(ledger.distrusted))
@@ -166,6 +172,7 @@ class Loop:
             say(f"set aside, as cut short or not to be trusted: {text}")
 
     def _recover(self, incident: Incident, status: int | None) -> Ending | None:
+        self._placement.ask_the_kernels(incident, self._following, self._options.hang_timeout)
         if self._options.max_restarts:
             self._placement.examine(incident, self._following)
         decision = self._decide(incident)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..diagnose.jobs.exits import signal_name
 from ..model.findings import Finding
 from ..model.wording import duration, ranks_in_words
-from .detectors.causes import signal_name
 from .incidents import Incident, Kind
 from .roster import Roster
 from .storing import Storing

@@ -10,8 +10,9 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ..diagnose.catalogue import Catalogue, load_catalogue
 from ..model.plan import RealJob, boot_file
 from ..model.pulses import Begun, Blind, Control, Done, Pulse, Reaped
 from ..model.recordings import resumption_frame
@@ -20,6 +21,7 @@ from ..runs.claiming import claim_or_warn
 from ..runs.environment import pinned_environment
 from . import keeper, orders
 from .commands import Command
+from .kernel_log import DEFAULT_KERNEL_LOG, recent_faults
 from .launchers import Shape, Torchrun
 from .local import LocalProcesses
 from .self_test import run_self_test
@@ -38,6 +40,8 @@ class Work:
     pins: Sequence[str] = ()
     record: str | None = None
     output: int | None = None  # where the job's standard output goes, if not to ours
+    kernel_log: str = DEFAULT_KERNEL_LOG
+    catalogue: Catalogue = field(default_factory=load_catalogue)
 
 
 class Node:
@@ -74,6 +78,8 @@ class Node:
             case orders.Stop():
                 self._stop(order.kills)
                 self._tell(("", Done()))
+            case orders.ReadKernelLog():
+                self._tell(("", Done(recent_faults(self._work.kernel_log, self._work.catalogue))))
             case orders.SelfTest():
                 failed = (result for result in run_self_test(self._python) if result.has_failed)
                 self._tell(("", Done(tuple(f"{result.name}: {result.text}" for result in failed))))

@@ -41,9 +41,13 @@ class SelfTest(msgspec.Struct, tag=True):
     pass
 
 
+class ReadKernelLog(msgspec.Struct, tag=True):
+    pass
+
+
 class Finish(msgspec.Struct, tag=True):
     status: int
     report: Report
 
 
-Order = Launch | Steer | Resumed | Signal | Dump | Stop | SelfTest | Finish
+Order = Launch | Steer | Resumed | Signal | Dump | Stop | SelfTest | ReadKernelLog | Finish

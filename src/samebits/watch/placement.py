@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import time
 
+from ..diagnose.own import failure_of
 from . import orders, policy
 from .fleet import Fleet
 from .following import Following
 from .incidents import Incident
+from .kernel_log import with_its_cause
 from .launchers import Shape, Torchrun
 from .ledger import JobFolder
 from .policy import Decision, Rules, Verb
 from .summary import Ending, report_of
+from .telling import say
 
 _REJOIN_SECONDS = 60  # for a lost node's watch to come back, as a new pod would
 
@@ -38,6 +41,14 @@ class Placement:
             can_go = is_one_of_several and not incident.failed_test and torchrun is not None and torchrun.nodes == 1
         can_shrink = can_go and torchrun is not None and last is not None and last.is_invariant
         return Rules(max_restarts, not self._fleet.is_linked, can_shrink, can_move=self._exclude_file is not None)
+
+    def ask_the_kernels(self, incident: Incident, following: Following, hang_timeout: float) -> None:
+        before = incident.finding
+        if failure_of(before).is_symptom:
+            told = {node: done.problems for node, done in following.ask(orders.ReadKernelLog()).items()}
+            incident.finding = with_its_cause(before, told, hang_timeout * (before.cause == "hang"))
+            if incident.finding is not before:
+                say(f"{incident.finding.cause}, by the kernel's log: {incident.finding.summary}")
 
     def examine(self, incident: Incident, following: Following) -> None:
         """Wait for a node that has gone, or test one that has failed before."""

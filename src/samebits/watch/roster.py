@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..diagnose.catalogue import Catalogue, Signature, load_catalogue
+from ..diagnose.jobs.errors import EXCEPTION, signature_of_error
 from ..model.pulses import Begun, Dumped, Frame, Parked, Pulse, Raised, Reaped, Seen, Stepped, Still
 
 
@@ -23,6 +25,7 @@ class Process:
     was_woken: bool = False  # by us, for its stack; what it does in that moment is no part of the hang
     is_parked: bool = False
     raised: Raised | None = None
+    error_kind: Signature = EXCEPTION  # of what it has raised
     status: int | None = None
     ended: float | None = None  # when it was heard to have raised for good, or to be gone
     end_time: float = 0.0  # by its node's clock
@@ -39,7 +42,8 @@ class Process:
 
 
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, catalogue: Catalogue | None = None) -> None:
+        self._catalogue = catalogue or load_catalogue()
         self.processes: dict[tuple[str, str], Process] = {}  # by node and file
         self.ranks: dict[int, Process] = {}
         self.has_ended: set[Process] = set()
@@ -82,7 +86,7 @@ class Roster:
             case Parked():
                 process.is_parked = True
             case Raised():
-                process.raised = pulse
+                process.raised, process.error_kind = pulse, signature_of_error(pulse.printed, self._catalogue)
                 if pulse.is_fatal:
                     process.end(now, pulse.time)
             case Reaped() if process.status is None:

@@ -13,10 +13,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ..model.findings import Finding
+from ..model.findings import EVENTS_FORMAT, Finding
 from ..model.wording import printable, ranks_in_words
 
-EVENTS_FORMAT = 1
 _COMMAND_SECONDS = 60
 _SHOWN_STACKS, _SHOWN_FRAMES = 8, 6
 

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ...model.findings import Finding, Location
-from ...model.wording import printable, ranks_in_words
+from ...model.wording import ranks_in_words
 from ..catalogue import Catalogue, usual_action
 from ..evidence import HARDWARE, Failure
+from .errors import EXCEPTION, brief
 from .exits import cause_of_status, number_in, signal_name, signal_number
-from .reader import EXCEPTION
 from .signs import Episode, Exit, Sign
 from .waiting import wait_of
 
 _SIGKILL, _SIGTERM, _SIGABRT, _SIGPIPE = -9, -15, -6, -13
 _CHAIN_LINES = 1000  # within which one rank's exceptions are of one chain
 _CLOCK_SLACK = 2.0
-_PLACE_IN_SOURCE = re.compile(r"\[[^\]]*\.(?:cc|cpp|h):\d+\]\W*")
 _ADVICE = {
     "killed": "The log does not say who sent it. It is most often the kernel, for lack of host memory: add the "
     "node's kernel log (dmesg -T), or `sacct` or `kubectl describe pod` of the job.",
@@ -166,13 +164,7 @@ def _subject(ranks: Sequence[int], otherwise: str = "the job") -> str:
 
 
 def _sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
-
-
-def brief(text: str, most: int = 200) -> str:
-    """Without the place in torch's C++ that many errors begin with."""
-    text = printable(_PLACE_IN_SOURCE.sub("", text)).strip()
-    return text if len(text) <= most else f"{text[:most].rpartition(' ')[0] or text[:most]} ..."
+    return f"{text[:1].upper()}{text[1:].rstrip('.:')}{'.' * (not text.endswith('?'))}"
 
 
 def _of_sign(episode: Episode, sign: Sign) -> Failure:
@@ -191,7 +183,10 @@ def _of_sign(episode: Episode, sign: Sign) -> Failure:
     hosts = {host for _, _, host in sign.speakers if host}
     finding = Finding(
         signature.cause,
-        _sentence(happened) + unexplained,
+        _sentence(
+            f"{happened}: {brief(sign.text, 150)}" if signature.says and sign.is_exception and is_own else happened
+        )
+        + unexplained,
         ranks=ranks if is_own and ranks else None,
         locations=(*sign.frames, sign.cited),
         advice=signature.advice

@@ -16,15 +16,14 @@ from ..text.prefixes import Said, parse
 from ..text.scanning import Cue
 from ..text.windows import MARGIN_BYTES, Line, Window
 from . import tracebacks
+from .errors import EXCEPTION
 from .exits import number_in, read_exit
 from .signs import Episode, Sign
 
 MOST_EPISODES = 1000  # the last of a file
 
-EXCEPTION = Signature("exception", tracebacks.EXCEPTION_CUE, "user-code")
 _CUT_OFF = Signature("cut-off traceback", "", role="vague", says="began a traceback whose end is missing")
 _STEP = r"(?i)(?:\b|_)(?:step|iter|iteration|epoch|loss)\W{1,3}\d[^\r\n]*"
-_LAST_STEP = re.compile(rb"(?i)\b(?:step|iter|iteration)\W{1,3}(\d+) ?/ *(\d+)\b")
 _STEPS_THAT_SHOW_LIFE, _FOLLOWED_HEADERS, _MOST_RANKS = 3, 20, 1 << 20
 _CODE = re.compile(r"""\s*(?:(?:raise|except|if|elif|assert|return|def|class|or|and)\b|#|f?["']|[\w.]+(?:\(| = ))""")
 _WARNING = re.compile(r"\[?W\d{3,4} |.{0,200}?(?:Warning: |\bWARNING\b|\bwarning: |[Rr]etrying\b)")
@@ -49,15 +48,11 @@ class JobReader:
     def on_window(self, window: Window) -> None:
         self._count_steps(window, window.end)
 
-    def finish(self, last: Window) -> None:
+    def finish(self) -> None:
+        if self._steps_since >= _STEPS_THAT_SHOW_LIFE:  # it was only one part of the job that had finished
+            self.finished = None
         self._close_if_alive(is_new_fault=True)
         self._close()
-        if steps := _LAST_STEP.findall(last.data[-MARGIN_BYTES // 8 :]):
-            done, planned = steps[-1]
-            if done == planned and self.finished is None and self._steps_since:
-                place = last.data.rfind(done + b"/")
-                number = last.number + last.data.count(b"\n", last.start, max(place, last.start))
-                self.finished = cite(self._file, number, f"step {int(done[:18])} of {int(planned[:18])}")
 
     def _take(self, signature: Signature, line: Line) -> None:
         role = signature.role
@@ -85,6 +80,7 @@ class JobReader:
         if signature.role == "finished":
             self._close_if_alive(is_new_fault=True, is_finished=True)
             self.finished = cite(self._file, line.number, said.text)
+            self._steps_since, self._counted = 0, line.window.offset + line.end
         elif signature.role == "start":
             self.finished = None
             if self._episode.has_ended:

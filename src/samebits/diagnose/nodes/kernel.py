@@ -20,9 +20,7 @@ _DOUBTFUL_LINES = 3
 _XID_CUE = r"Xid \([^)]{1,30}\): (?:%s)\b"
 # Each has a cue of its own, so that a flood of one hides no other.
 _FLOODING_XIDS = (13, 31, 43, 45, 63, 74, 92, 94, 109, 119)
-_XID = re.compile(
-    r"\bXid \((?:PCI:)?([0-9a-fA-F:]*)[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)"
-)
+_XID = re.compile(r"\bXid \((?:PCI:)?([0-9a-fA-F:]*)[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)")
 _UPTIME = re.compile(r"\[ *(\d{1,10}\.\d+)\] |^\d+,\d+,(\d{1,16}),")
 _LINE = re.compile(
     r"(?:<\d+>)?\[ *\d+\.\d{3,}\]|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[(?:\w{3} ?\d+ \d\d:\d\d| *\+\d+\.\d+)\]"
@@ -127,7 +125,9 @@ class KernelReader:
             code = int(fields["code"][:9]) if fields.get("code", "").isdecimal() else None
             says = signature.says or "logged a line that the site knows as a fault"
             event = _Event(signature.cause, signature.what_to_do, says, signature.advice, cited, code, role)
-            self._add("device" if signature.cause in HARDWARE or signature.no_device else signature.name, said, event, fields)
+            self._add(
+                "device" if signature.cause in HARDWARE or signature.no_device else signature.name, said, event, fields
+            )
 
     def _add(self, family: str, said: Said, event: _Event, fields: dict[str, str]) -> None:
         time, is_since_boot = _time_of(said)

@@ -23,7 +23,7 @@ _PREFIX = re.compile(
     ))
 )  # fmt: skip
 _MOST_PREFIXES = 6
-_NCCL_SPEAKER = re.compile(rf"([\w.-]{{1,100}}):(\d{{1,9}}):\d+ \[\d+\] ")
+_NCCL_SPEAKER = re.compile(r"([\w.-]{1,100}):(\d{1,9}):\d+ \[\d+\] ")
 _LEAD_LENGTH = 60  # of a message, in which its own logger may have put the time
 
 

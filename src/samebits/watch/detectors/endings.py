@@ -5,12 +5,13 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 
+from ...diagnose.jobs.errors import brief
+from ...diagnose.jobs.exits import cause_of_status
 from ...model.findings import Finding
 from ...model.pulses import Raised
 from ...model.wording import ranks_in_words
 from ..incidents import Incident, Kind, locations_of
 from ..roster import Process, Roster
-from . import causes
 from .hangs import stacks_of
 
 _STATUS_SECONDS = 0.3  # for a parent to tell how its child ended
@@ -68,7 +69,11 @@ def _dooms_the_job(process: Process) -> bool:
 
 
 def _complains(process: Process) -> bool:
-    return (error := _error_of(process)) is not None and causes.is_complaint(error)
+    return _error_of(process) is not None and process.error_kind.role in ("echo", "timeout")
+
+
+def _first_line(error: Raised) -> str:
+    return brief(error.printed.splitlines()[0])
 
 
 def _culprits(ended: Sequence[Process], failed: Sequence[Process]) -> list[Process]:
@@ -94,11 +99,12 @@ def _of_culprits(
 ) -> Incident:
     first, ranks = culprits[0], sorted(process.rank for process in culprits)
     own_status = _as_signal(status) if first.status is None and first.begun.world_size == 1 else first.status
+    cause: str
     if error := _error_of(first):
-        cause, what = causes.cause_of_error(error), f"raised {causes.first_line(error)}"
-        cause = "out-of-memory" if cause == "killed" and first.after_oom_kill else cause
+        cause, what = first.error_kind.cause, f"raised {_first_line(error)}"
+        cause = "out-of-memory" if cause in ("killed", "unknown") and first.after_oom_kill else cause
     elif own_status:
-        cause, what = causes.cause_of_status(own_status, first.after_oom_kill)
+        cause, what = cause_of_status(own_status, first.after_oom_kill)
     elif first.status == 0:
         cause, what = "user-code", "exited with status 0 while the others still needed it"
     else:
@@ -110,7 +116,7 @@ def _of_culprits(
         _step_of(first, offset),
         tuple(ranks),
         locations=locations_of(error.lines, "raised here") if error else (),
-        advice=_ADVICE.get(cause),
+        advice=(error and cause == first.error_kind.cause and first.error_kind.advice) or _ADVICE.get(cause),
         facts=_echoes(process for process in failed if process not in culprits),
     )
     return Incident(Kind.FAILURE, finding, True, _signature(first))
@@ -118,9 +124,9 @@ def _of_culprits(
 
 def _of_complaints(roster: Roster, failed: Sequence[Process], offset: int | None) -> Incident:
     """Nobody has failed by itself, so the rank at fault is one that has no error."""
-    error = next(filter(None, map(_error_of, failed)), None)
+    first = next(filter(_error_of, failed), None)
     silent = [p for p in roster.ranks.values() if not _complains(p) and not (p.still and p.still.doing == "waiting")]
-    is_hang = error is not None and causes.is_timeout(error)
+    is_hang = first is not None and first.error_kind.role == "timeout"
     ranks = tuple(sorted(p.rank for p in silent)) if is_hang and 0 < 2 * len(silent) <= len(roster.ranks) else None
     if ranks:
         summary = f"The others timed out waiting for {ranks_in_words(ranks)}."
@@ -141,12 +147,13 @@ def _of_complaints(roster: Roster, failed: Sequence[Process], offset: int | None
 
 def _of_command(roster: Roster, status: int, offset: int | None) -> Incident:
     """No rank has failed: it was a launcher, or a script before it began to train."""
-    errors = (error for process in roster.has_ended if (error := _error_of(process)))
-    error = min(errors, key=lambda raised: raised.time, default=None)
-    if error:
-        cause, what = causes.cause_of_error(error), f"raised {causes.first_line(error)}"
+    errors = ((error, process.error_kind) for process in roster.has_ended if (error := _error_of(process)))
+    error, kind = min(errors, key=lambda pair: pair[0].time, default=(None, None))
+    cause: str
+    if error and kind:
+        cause, what = kind.cause, f"raised {_first_line(error)}"
     else:
-        cause, what = causes.cause_of_status(_as_signal(status), any(p.after_oom_kill for p in roster.has_ended))
+        cause, what = cause_of_status(_as_signal(status), any(p.after_oom_kill for p in roster.has_ended))
     step = max((_step_of(process, offset) or 0 for process in roster.ranks.values()), default=0) or None
     lines = locations_of(error.lines, "raised here") if error else ()
     finding = Finding(cause, f"The command {what.rstrip('.')}.", step, locations=lines, advice=_ADVICE.get(cause))
@@ -168,4 +175,4 @@ def _echoes(processes: Iterable[Process]) -> tuple[tuple[str, str], ...]:
     if not complaining or (error := _error_of(complaining[0])) is None:
         return ()
     ranks = ranks_in_words([process.rank for process in complaining])
-    return (("echoes", f"{ranks} only complained: {causes.first_sentence(error)}"),)
+    return (("echoes", f"{ranks} only complained: {_first_line(error).partition('. ')[0]}"),)
