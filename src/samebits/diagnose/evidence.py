@@ -88,3 +88,8 @@ class Evidence:
     gaps: list[str] = field(default_factory=list)  # why nothing found does not mean healthy
     notes: list[str] = field(default_factory=list)
     dates: list[float] = field(default_factory=list)  # times that have a year
+
+    @property
+    def times(self) -> list[float]:
+        times = [failure.time for failure in self.failures] + [fault.time for fault in self.faults]
+        return [time for time in times if time]

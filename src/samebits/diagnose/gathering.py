@@ -135,7 +135,7 @@ class _Gatherer:
     def judge_jobs(self) -> None:
         evidence = self._evidence
         dated = [time for episode in self._episodes for time in episode.times if has_year(time)]
-        dated += [time for item in (*evidence.failures, *evidence.faults) if (time := item.time) and has_year(time)]
+        dated += filter(has_year, evidence.times)
         dates = [*evidence.dates, *dated][:: 1 + (len(evidence.dates) + len(dated)) // _MOST_DATES]
         for episode in self._episodes:
             episode.date_by([time for time in episode.times if has_year(time)][:1] or dates)
@@ -189,7 +189,7 @@ class _Gatherer:
     def _settle_years(self) -> None:
         evidence = self._evidence
         dates = [device.last_seen for device in list(self._metrics.devices.values())[:1]] + evidence.dates
-        dates += [item.time or 0 for item in (*evidence.failures, *evidence.faults)]
+        dates += evidence.times
         dates = [date for date in dates if has_year(date)]
         dates = dates[:: 1 + len(dates) // _MOST_DATES]
 

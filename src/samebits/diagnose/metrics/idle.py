@@ -37,7 +37,7 @@ def idle_faults(devices: Iterable[Device], interval: float, idleness: Idleness) 
     now = 0.0
     for device in devices:
         now = max(now, device.last_seen)
-        for series in device.series.get(dcgm.UTILISATION) or device.series.get(dcgm.ENGINE, ()):  # MIG has only this
+        for series in device.series.get(dcgm.UTILISATION) or device.series.get(dcgm.ENGINE, []):  # MIG has only this
             for stretch in _stretches(device, series, interval, idleness):
                 if series.holder or _has_memory_in_use(stretch):
                     held[series.holder or f"a process on {device.gpu.host or 'the node'}"].append(stretch)
