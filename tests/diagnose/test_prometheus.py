@@ -123,7 +123,7 @@ def trickle():
             "503 Service Unavailable: too many ?",
         ),
         ((401, {}, []), "wants a token"),
-        ((302, {"Location": "/login"}, []), "if login is the right address"),
+        ((302, {"Location": "/login"}, []), "/login is the right address"),
         ((200, {}, []), "gave an empty reply"),
         ((200, {}, [b"<html>Sign in</html>"]), "is no answer of Prometheus"),
     ],

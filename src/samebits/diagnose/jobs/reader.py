@@ -77,7 +77,9 @@ class JobReader:
 
     def _take_news(self, signature: Signature, line: Line, said: Said, fields: dict[str, str]) -> None:
         self.has_lines = True
-        if signature.role == "finished":
+        if "closed" in fields:
+            self._before_sign(line, is_new_fault=False)
+        elif signature.role == "finished":
             self._close_if_alive(is_new_fault=True, is_finished=True)
             self.finished = cite(self._file, line.number, said.text)
             self._steps_since, self._counted = 0, line.window.offset + line.end
