@@ -14,8 +14,20 @@ from command_line import SAMEBITS, samebits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from incidents import (
-    GLOO_LOST, NO_MEMORY, blame, busy_node, cited, diagnose, dmesg, raised, saved_query, scrape, steps, timed_out,
-    torchrun_ends, xid,
+    GLOO_LOST,
+    NO_MEMORY,
+    blame,
+    busy_node,
+    cited,
+    diagnose,
+    dmesg,
+    raised,
+    saved_query,
+    scrape,
+    steps,
+    timed_out,
+    torchrun_ends,
+    xid,
 )  # fmt: skip
 
 from samebits.diagnose.catalogue import load_catalogue

@@ -29,6 +29,7 @@ SLURM = "slurmstepd: error: *** JOB 4211 ON node-1 CANCELLED AT 2026-03-09T12:{:
         (raised("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."), "killed", "restart"),
         (raised("RuntimeError: DataLoader worker (pid(s) 7, 8) exited unexpectedly"), "unknown", "restart"),
         (raised("KeyboardInterrupt"), "cancelled", "none"),
+        (raised("socket.error: [Errno 111] Connection refused"), "unknown", "restart"),
         (raised(GLOO_LOST), "unknown", "restart"),
         (raised("KeyError: 'x'").rpartition("    return")[0], "unknown", "restart"),
         (SLURM.format(0, " DUE TO TIME LIMIT"), "time-limit", "restart"),
@@ -128,6 +129,17 @@ def test_a_time_limit_is_the_cause_only_if_nothing_failed_before_it(tmp_path):
 def test_what_a_job_has_survived_is_not_blamed(tmp_path, noise):
     assert diagnose(tmp_path, a=noise + steps() + "Training complete\n").verdict == "healthy"
     assert blame(diagnose(tmp_path, a=noise + steps() + torchrun_ends(1, -11))) == [("crash", [1], "restart")]
+
+
+def test_an_error_that_was_only_printed_is_not_blamed_for_a_death(tmp_path):
+    log = raised("ImportError: apex", outermost="try_apex") + torchrun_ends(1, -9)
+    assert blame(diagnose(tmp_path, a=log)) == [("killed", [1], "restart")]
+
+
+def test_code_in_a_traceback_is_no_sign_of_life(tmp_path):
+    code = "".join(f"[rank0]:     loss = {n} * step({n})\n" for n in range(9))
+    log = raised(NO_MEMORY, 1, outermost="run") + code + raised(GLOO_LOST, 0)
+    assert blame(diagnose(tmp_path, a=log)) == [("out-of-memory", [1], "fix-job")]
 
 
 @pytest.mark.parametrize("log", [steps(), steps(995, 1000), "Training complete\n" + steps()])

@@ -1,7 +1,22 @@
 import pytest
 from incidents import (
-    blame, busy_node, cited, diagnose, dmesg, entry, gpu_labels, journal, nccl_places, raised, saved_query, series, steps,
-    timed_out, torchrun_ends, write_dumps, xid,
+    blame,
+    busy_node,
+    cited,
+    diagnose,
+    dmesg,
+    entry,
+    gpu_labels,
+    journal,
+    nccl_places,
+    raised,
+    saved_query,
+    series,
+    steps,
+    timed_out,
+    torchrun_ends,
+    write_dumps,
+    xid,
 )  # fmt: skip
 
 HUNG = nccl_places(16) + steps() + timed_out(range(16)) + torchrun_ends(2, -6, 8, "node-0", at=60)

@@ -1,8 +1,8 @@
 import contextlib
 import http.server
 import json
-import re
 import shutil
+import socket
 import struct
 import subprocess
 import sys
@@ -53,11 +53,12 @@ def prometheus(tmp_path_factory):
         *busy_node(ODD_HOST, **how),
         series("GPU_UTIL", gpu_labels(0, "node-3", pod="notebook-0"), 0, **how),
     ]
-    options = ["--web.listen-address=127.0.0.1:0", "--web.enable-remote-write-receiver"]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    url, options = f"http://{address}", [f"--web.listen-address={address}", "--web.enable-remote-write-receiver"]
     with open(folder / "log", "w") as log, subprocess.Popen([PROGRAM, *options], cwd=folder, stderr=log) as server:
         try:
             wait_until(lambda: server.poll() is not None or "ready to receive" in (folder / "log").read_text())
-            url = "http://" + re.search(r'Listening on".* address=(\S+)', (folder / "log").read_text())[1]
             headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
             urllib.request.urlopen(urllib.request.Request(f"{url}/api/v1/write", remote_write(every), headers)).close()
             yield url

@@ -41,6 +41,23 @@ def test_each_fault_is_blamed_and_the_record_is_that_of_an_undisturbed_job(tmp_p
     assert compared.returncode == 0 and "in steps 1 to 20" in compared.stdout
 
 
+def test_the_kernel_log_and_a_sites_signatures_explain_incidents(tmp_path, ranks):
+    before = """
+    if step == 3 and once("gpu"):
+        with open("kern.log", "a") as log:
+            print(time.strftime("%b %d %H:%M:%S"), "n1 kernel: NVRM: Xid (PCI:0000:3b:00): 119, Timeout", file=log)
+        raise RuntimeError("CUDA error: unspecified launch failure")
+    if step == 8 and once("site"):
+        raise RuntimeError("the vault has closed")
+    """
+    write_job(tmp_path, before=before, save=WAITED)
+    (tmp_path / "kern.log").write_text("2020-01-01T00:00:00 n1 kernel: NVRM: Xid (PCI:0000:3b:00): 79, gone\n")
+    (tmp_path / "site.toml").write_text("[[signature]]\nname = 'vault'\npattern = 'vault has'\ncause = 'storage'")
+    watched = watch(tmp_path, ranks(1), "--kernel-log=kern.log", "--signatures=site.toml")
+    assert watched.blame == [("gpu-fault", [0], 3), ("storage", [0], 8)]
+    assert watched.findings[0]["xids"] == [119] and watched.status == 0
+
+
 def test_faults_during_a_save_and_during_the_recovery(tmp_path, ranks):
     write_job(tmp_path, save=WAITED)
     drills = ["--inject", "kill,rank=2,step=10,during=save", "--inject", "kill,rank=0,during=restore"]

@@ -34,6 +34,10 @@ def short_host(name: str) -> str:
     return name.lower() if name.replace(".", "").isdecimal() else name.partition(".")[0].lower()
 
 
+def may_be_one_host(name: str | None, other: str | None) -> bool:
+    return name is None or other is None or short_host(name) == short_host(other)
+
+
 @dataclass(frozen=True)
 class Gpu:
     host: str | None = None
@@ -70,6 +74,8 @@ class Fault:
     time: float | None = None
     until: float | None = None
     is_state: bool = False  # `time` is when it was seen, and it may have begun long before
+    is_logged: bool = False  # by the kernel
+    is_omen: bool = False  # its GPU merely stands out among its peers
     xids: tuple[int, ...] = ()
     pids: frozenset[int] = frozenset()
     is_minor: bool = False  # of interest only if a job failed with it
@@ -86,6 +92,7 @@ class Evidence:
     gpus: set[Gpu] = field(default_factory=set)  # whose index and address are both known
     kinds: list[str] = field(default_factory=list)  # of each source that was read
     gaps: list[str] = field(default_factory=list)  # why nothing found does not mean healthy
+    unended: list[str] = field(default_factory=list)  # gaps that another rank's failure closes
     notes: list[str] = field(default_factory=list)
     dates: list[float] = field(default_factory=list)  # times that have a year
 

@@ -108,7 +108,7 @@ class _Gatherer:
             evidence.gaps.append(f"{name} is a pickle, but no dump of the flight recorder. It was not loaded.")
         elif own.is_events(head):
             own.read_events(source.pieces(), name, evidence)
-            evidence.kinds.append("file of events")
+            evidence.kinds.append("event file")
         elif own.is_report(head):
             own.read_report(_whole(source, own.MAX_REPORT_BYTES), name, evidence)
             evidence.kinds.append("report")
@@ -124,7 +124,7 @@ class _Gatherer:
 
     def _note_metrics(self, before: int, otherwise: str) -> None:
         if self._metrics.size > before:
-            self._evidence.kinds.append("source of metrics")
+            self._evidence.kinds.append("metrics source")
         else:
             self._evidence.gaps.append(otherwise)
 

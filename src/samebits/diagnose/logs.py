@@ -40,7 +40,7 @@ def read_log(
             len(smi.gpus) < smi.attached
         )
         evidence.gaps += [f"{name} shows no GPU."] * (not smi.gpus)
-    elif job.has_lines or job.has_steps or episodes:
+    elif job.is_job_log or episodes:
         evidence.kinds.append("job log")
         _note_ending(job, name, evidence)
     elif faults:
@@ -75,8 +75,8 @@ def _note_ending(job: JobReader, name: str, evidence: Evidence) -> None:
         return
     hints = [sign for episode in job.episodes for sign in episode.of_role("hint")][:1]
     evidence.gaps += [f"{hint.signature.says or hint.text}, at line {hint.cited.line} of {name}." for hint in hints]
-    if job.finished is None:
-        evidence.gaps.append(f"{name} shows neither a failure nor an end. The job still runs, hangs, or was killed.")
+    if not job.has_finished:
+        evidence.unended.append(f"{name} shows neither a failure nor an end. The job still runs, hangs, or was killed.")
 
 
 def _what_else(head: bytes) -> str:

@@ -5,10 +5,20 @@ from __future__ import annotations
 import re
 
 from ..model.findings import Device
-from ..model.wording import count, listed
+from ..model.wording import count, listed, printable
 from .evidence import Fault
 
 _PLURALS = {"is": "are", "has": "have", "was": "were", "needs": "need", "asks": "ask", "gives": "give", "runs": "run"}
+
+
+def sentence(clause: str) -> str:
+    clause = printable(clause).rstrip(".:")
+    return f"{clause[:1].upper()}{clause[1:]}{'.' * (not clause.endswith('?'))}"
+
+
+def sentence_of(fault: Fault) -> str:
+    """A host's name keeps its case."""
+    return printable(f"{clause_of(fault)}.") if fault.host and not fault.gpus else sentence(clause_of(fault))
 
 
 def devices_of(fault: Fault) -> tuple[Device, ...]:

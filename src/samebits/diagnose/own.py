@@ -39,7 +39,8 @@ def is_report(head: bytes) -> bool:
 
 def failure_of(finding: Finding) -> Failure:
     """An incident of a watch, to be joined with what its node has logged."""
-    happened = f"{ranks_in_words(finding.ranks) if finding.ranks else 'the job'} {'hung' if finding.cause == 'hang' else 'failed'}"
+    who = ranks_in_words(finding.ranks) if finding.ranks else "the job"
+    happened = f"{who} {'hung' if finding.cause == 'hang' else 'failed'}"
     is_symptom = finding.cause in _SYMPTOMS or "CUDA error" in finding.summary
     hosts = frozenset([finding.node] if finding.node else ())
     return Failure(

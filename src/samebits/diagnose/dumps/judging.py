@@ -140,7 +140,8 @@ class Hang:
     def _of_culprits(self, wait: _Wait, culprits: list[int]) -> Failure:
         title, absent = self._title(wait.call, wait.waiting[0]), sorted(wait.absent.intersection(culprits))
         if absent:
-            summary = f"{ranks_in_words(absent).capitalize()} never joined {title}, in which {ranks_in_words(wait.waiting)} waited."
+            waiting = ranks_in_words(wait.waiting)
+            summary = f"{ranks_in_words(absent).capitalize()} never joined {title}, in which {waiting} waited."
         else:
             summary = f"{ranks_in_words(wait.waiting).capitalize()} never finished {title}, though the others did."
         if others := sorted(set(culprits).difference(absent or wait.waiting)):

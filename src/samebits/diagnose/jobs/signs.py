@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...model.findings import Location
@@ -11,6 +11,8 @@ from ..evidence import Gpu
 from ..text.clocks import with_year
 
 Speaker = tuple[int | None, int | None, str | None]  # a rank, a label and a host
+NOBODY: Speaker = (None, None, None)
+_USUAL_NODE_SIZE = 8
 _MOST_SIGNS, _MOST_SPEAKERS = 300, 20_000
 
 
@@ -33,6 +35,15 @@ class Sign:
     @property
     def first_speaker(self) -> Speaker:
         return next(iter(self.speakers))
+
+    @property
+    def hosts(self) -> list[str]:
+        return [host for _, _, host in self.speakers if host]
+
+    def is_before(self, other: Sign) -> bool:
+        if self.time is not None and other.time is not None:
+            return self.time < other.time
+        return self.cited.file == other.cited.file and self.cited.line < other.cited.line
 
 
 @dataclass
@@ -70,6 +81,8 @@ class Episode:
         known = self.signs.setdefault(key, sign)
         if len(known.speakers) < _MOST_SPEAKERS:
             known.speakers.update(sign.speakers)
+            self.hosts.update(sign.hosts)
+        self.job = sign.fields.get("job", self.job)
 
     def add_exit(self, new: Exit) -> None:
         """A launcher tells of one process several times, each time with other details."""
@@ -77,6 +90,7 @@ class Episode:
         if key not in self.exits and len(self.exits) >= _MOST_SPEAKERS:
             return
         known = self.exits.setdefault(key, new)
+        self.hosts.update(filter(None, [new.host]))
         for name in ("time", "rank", "local", "host"):
             if getattr(new, name) is not None and (name != "time" or known.time is None):
                 setattr(known, name, getattr(new, name))
@@ -96,6 +110,14 @@ class Episode:
     def ranks_of(self, *signs: Sign) -> set[int]:
         return {rank for sign in signs for speaker in sign.speakers if (rank := self.rank_of(speaker)) is not None}
 
+    def ranks_of_exits(self, ends: Iterable[Exit]) -> tuple[int, ...]:
+        """A local rank is the rank on a single node, and a task is one without a launcher."""
+        size = max(self.size, max(self.ranks, default=0) + 1)
+        is_one_node = len(self.hosts) <= 1 and size <= max(len(self.closed) + 1, _USUAL_NODE_SIZE)
+        guesses = ((e.rank, e.local if is_one_node else None, None if self.has_launcher else e.task) for e in ends)
+        ranks = (next((rank for rank in guess if rank is not None), None) for guess in guesses)
+        return tuple(sorted({rank for rank in ranks if rank is not None}))
+
     @property
     def ranks(self) -> set[int]:
         return self.ranks_of(*self.signs.values())
@@ -112,6 +134,11 @@ class Episode:
     @property
     def has_failed(self) -> bool:
         return self.has_ended or any(sign.role != "hint" for sign in self.signs.values())
+
+    @property
+    def is_beyond_doubt(self) -> bool:
+        """That a process has died, whatever the log has after it."""
+        return self.has_ended or any(s.is_uncaught or s.role in ("outside", "timeout") for s in self.signs.values())
 
     @property
     def has_own_fault(self) -> bool:

@@ -11,6 +11,7 @@ from ..text.prefixes import Said, parse
 from ..text.windows import Line
 
 HEADER = "Traceback (most recent call last)"
+HEADER_CUE = r"Traceback \(most recent call last\)"
 # For the scanner. Other names are found from their traceback's header.
 EXCEPTION_CUE = r"[A-Za-z](?:Error|Exception|Failed)(?::| *$|\\n)|\bException: "
 
@@ -32,6 +33,15 @@ class Traceback:
     is_uncaught: bool = False
     is_survived: bool = False  # Python printed it, and went on
     spawned: int | None = None  # the process's number, if its parent printed it
+
+
+@dataclass(frozen=True)
+class End:
+    """A traceback's last line. If it is cut off, that is its header, without a text."""
+
+    number: int
+    text: str
+    traceback: Traceback
 
 
 def exception_in(said: Said) -> tuple[str, str] | None:
@@ -79,15 +89,19 @@ def _traceback(frames: list[tuple[str, int, str, str]], above: str) -> Traceback
     return Traceback(places, True, is_uncaught, bool(_SURVIVED.search(above)), spawned and int(spawned[1]))
 
 
-def end_of_traceback(header: Line, said: Said) -> tuple[int, str] | None:
-    """Its exception's line, by number, if the name is an unusual one. Without an end, that is its header's."""
-    has_frames = False
+def end_of_traceback(header: Line, said: Said) -> End | None:
+    """None if its exception has a usual name."""
+    frames: list[tuple[str, int, str, str]] = []
+    is_inside = False
     for number, data in header.after(_MOST_LINES):
         if (row := parse(data)).speaker != said.speaker:
             continue
         if exception_in(row) and not row.body.startswith(" "):
             return None
-        if has_frames and _ANY_NAME.match(row.body):
-            return number, row.body
-        has_frames = bool(_FRAME.search(row.body)) or (has_frames and row.body.startswith(" "))
-    return header.number, ""
+        if is_inside and _ANY_NAME.match(row.body):
+            return End(number, row.body, _traceback(frames[::-1], ""))
+        if match := _FRAME.search(row.body):
+            file, line, function = filter(None, match.groups())
+            frames.append((file, int(line), function, ""))
+        is_inside = bool(match) or (is_inside and row.body.startswith(" "))
+    return End(header.number, "", Traceback())

@@ -26,14 +26,17 @@ class Wait:
     summary: str
     happened: str
     culprits: tuple[int, ...] | None
-    seconds: float
     advice: str
     is_mismatch: bool = False
 
 
+def seconds_waited(timeouts: list[Sign]) -> float:
+    return max((number_in(sign.fields, "milliseconds") or 0 for sign in timeouts), default=0) / 1000
+
+
 def wait_of(episode: Episode, timeouts: list[Sign]) -> Wait:
     waiting, fields = sorted(episode.ranks_of(*timeouts)), timeouts[0].fields
-    seconds = max(number_in(sign.fields, "milliseconds") or 0 for sign in timeouts) / 1000
+    seconds = seconds_waited(timeouts)
     who = ranks_in_words(waiting) if waiting else "the job"
     happened = f"{who} timed out"
     what = f"{fields['op']} {fields.get('number', '')}".strip() if "op" in fields else "a collective"
@@ -43,12 +46,12 @@ def wait_of(episode: Episode, timeouts: list[Sign]) -> Wait:
     else:
         culprits = _silent(episode, set(waiting))
     if culprits:
-        return Wait(f"{began}, which {ranks_in_words(culprits)} never joined.", happened, culprits, seconds, _LOOK)
+        return Wait(f"{began}, which {ranks_in_words(culprits)} never joined.", happened, culprits, _LOOK)
     if calls := _mismatch(episode, timeouts):
         (most, usual), (fewest, odd) = calls[0], calls[-1]
         summary = f"{began}: {ranks_in_words(fewest)} called {odd}, but {ranks_in_words(most)} called {usual}."
-        return Wait(summary, happened, tuple(fewest) if len(fewest) < len(most) else None, seconds, _MEND, True)
-    return Wait(f"{began}. The logs do not show which rank was waited for.", happened, None, seconds, _COLLECT)
+        return Wait(summary, happened, tuple(fewest) if len(fewest) < len(most) else None, _MEND, True)
+    return Wait(f"{began}. The logs do not show which rank was waited for.", happened, None, _COLLECT)
 
 
 def _silent(episode: Episode, waiting: set[int]) -> tuple[int, ...]:

@@ -53,19 +53,8 @@ def _suspicions(device: Device, peers: list[Device], evidence: Evidence) -> list
     for end in (*ends[:3], device.last_seen):
         if found := list(departures(device, peers, end)):
             what, cited = " and ".join(text for _, text in found), (device.cited(*found[0]),)
-            return [
-                Fault(
-                    "unknown",
-                    "none",
-                    what,
-                    cited,
-                    device.gpu.host,
-                    (device.gpu,),
-                    end or None,
-                    is_state=True,
-                    is_minor=True,
-                )
-            ]
+            omen = Fault("unknown", "none", what, cited, device.gpu.host, (device.gpu,), end or None)
+            return [replace(omen, is_state=True, is_omen=True, is_minor=True)]
     return []
 
 

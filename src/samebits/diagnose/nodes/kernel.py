@@ -28,8 +28,8 @@ _LINE = re.compile(
 )
 _SURE_LINE = re.compile(r"kernel: |kern +:\w+ *: |\d+,\d+,\d+,[-c+][^;]*;")
 _WORDS = re.compile(
-    r"NVRM|nvidia[-_ :]|nvswitch|Linux version|\bpci(?:eport)? \d|\busb \d|audit: |IPv6: |EXT4-fs|XFS \(|systemd\[1\]|ACPI"
-    r"|mlx\d_|docker0|\bveth|\beth\d|nvme\d|amdgpu|perf: |Call Trace|promiscuous mode|overlayfs|\bBIOS|\bx86/|\bSMP\b"
+    r"NVRM|nvidia[-_ :]|nvswitch|Linux version|\bpci(?:eport)? \d|\busb \d|audit: |IPv6: |EXT4-fs|XFS \(|systemd\[1\]"
+    r"|ACPI|mlx\d_|docker0|\bveth|\beth\d|nvme\d|amdgpu|perf: |Call Trace|promiscuous mode|overlayfs|\bBIOS|\bx86/"
 )
 
 
@@ -173,6 +173,7 @@ class KernelReader:
             tuple(Gpu(host, address) for address in struck),
             first,
             last,
+            is_logged=True,
             xids=tuple(sorted({event.code for event in events if event.code is not None})),
             pids=frozenset(burst.pids),
             is_minor=lead.role == "hint" or action == "none",
