@@ -9,8 +9,9 @@ from dataclasses import dataclass
 MARGIN_BYTES = 64 << 10
 LINE_BYTES = 2000  # that are read on either side of a match
 
-# The second is an escape code as a container's JSON log or rsyslog writes it.
+_USUAL_CODES = 6
 _COLOURS = re.compile(rb"\x1b(?:\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\([A-Z0-9])")
+# As a container's JSON log and rsyslog write them.
 _QUOTED_COLOURS = {quoted: re.compile(re.escape(quoted) + rb"\[[0-9;]*[mKA]") for quoted in (rb"\u001b", b"#033")}
 
 
@@ -63,6 +64,10 @@ def bounds(data: bytes, place: int) -> tuple[int, int]:
 
 
 def cleaned(data: bytes) -> bytes:
+    for _ in range(_USUAL_CODES):  # a log has few different ones, and replacing is much faster than matching
+        if (place := data.find(b"\x1b")) < 0 or (match := _COLOURS.match(data, place)) is None:
+            break
+        data = data.replace(match[0], b"")
     if b"\x1b" in data:
         data = _COLOURS.sub(b"", data)
     for quoted, pattern in _QUOTED_COLOURS.items():
@@ -70,7 +75,7 @@ def cleaned(data: bytes) -> bytes:
             data = pattern.sub(b"", data)
     if b"\0" in data:  # what a crash or a truncation leaves in a file
         data = data.replace(b"\0", b"\r")
-    return data.replace(b"\r\n", b"\n") if b"\r" in data else data
+    return data.replace(b"\r\n", b"\n") if b"\r" in data and b"\n" in data else data
 
 
 def windows(pieces: Iterable[bytes]) -> Iterator[Window]:
