@@ -35,6 +35,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/watch_campaign.py
+	$(BIN)/python benchmarks/diagnosing.py
 
 docs: .venv/installed
 	$(BIN)/python docs/write_pins.py

@@ -35,7 +35,9 @@ LINES = {
         "node-{m}:{n}:{n} [3] NCCL INFO Channel 0{m}/0 : {r}[3] -> {r}[4] via P2P/CUMEM\n",
         "[rank{r}]:[W309 11:{m:02}:07.{n} reducer.cpp:1400] Warning: Grad strides do not match bucket view strides\n",
     ],
-    "Progress bars in colour": ["\r\x1b[32mEpoch 3\x1b[0m: {m}%|████▍     | {n}/900000 [01:{m:02}<09:12, loss={x:.3f}]"],
+    "Progress bars in colour": [
+        "\r\x1b[32mEpoch 3\x1b[0m: {m}%|████▍     | {n}/900000 [01:{m:02}<09:12, loss={x:.3f}]"
+    ],
     "A kernel log flooded with XIDs": [
         "[Mon Mar  9 09:00:{m:02} 2026] NVRM: Xid (PCI:0000:3b:00): 13, pid={n}, Graphics Exception: ESR 0x{n:x}\n"
     ],
@@ -44,7 +46,9 @@ LINES = {
 
 def write_log(path, forms, megabytes):
     chance = random.Random(0)
-    values = ({"r": chance.randrange(RANKS), "m": chance.randrange(60), "n": n, "x": chance.random()} for n in range(10**5))
+    values = (
+        {"r": chance.randrange(RANKS), "m": chance.randrange(60), "n": n, "x": chance.random()} for n in range(10**5)
+    )
     block = "".join(chance.choice(forms).format(**fields) for fields in values).encode()
     with open(path, "wb") as file:
         file.writelines([block] * (megabytes * 10**6 // len(block) + 1))
@@ -129,8 +133,13 @@ def dumps(folder, ranks=1024, entries=2000):
     waiting = pickle.dumps(whole | {"entries": [*done, entry(entries, frames) | {"retired": False}]}, 2)
     (folder := folder / "dumps").mkdir()
     for rank in range(ranks):
-        (folder / f"trace_{rank}").write_bytes(pickle.dumps(whole | {"entries": done}, 2) if rank == SILENT else waiting)
-    peaks, load = [], "import gc, pickle, sys; gc.disable(); print(sum(len(pickle.load(open(p, 'rb'))) for p in sys.argv[1:]))"
+        (folder / f"trace_{rank}").write_bytes(
+            pickle.dumps(whole | {"entries": done}, 2) if rank == SILENT else waiting
+        )
+    peaks, load = (
+        [],
+        "import gc, pickle, sys; gc.disable(); print(sum(len(pickle.load(open(p, 'rb'))) for p in sys.argv[1:]))",
+    )
     contenders = {cores: lambda cores=cores: run([*DIAGNOSE, folder], peaks, cores) for cores in (1, 2)}
     contenders["pickle"] = lambda: run([sys.executable, "-c", load, *folder.iterdir()])
     seconds = take_turns(contenders, 3, warm_up=0)

@@ -13,7 +13,7 @@ NOON = datetime(2026, 3, 9, 12).timestamp()
 NCCL_LOST = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, remote process exited or there was a network error"  # noqa: E501
 GLOO_LOST = "RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:41"
 NO_MEMORY = (
-    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB. GPU 1 has a total capacity of 79 GiB"  # noqa: E501
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB. GPU 1 has a total capacity of 79 GiB"
 )
 
 
@@ -57,9 +57,9 @@ def raised(error, rank=None, line=41, outermost="<module>"):
 
 def timed_out(ranks, at=0, number=77, op="ALLREDUCE", elements=4096, seconds=600):
     return "".join(
-        f"[rank{rank}]:[E{clock(at, '%-m%d %H:%M:%S')}.100000000 ProcessGroupNCCL.cpp:632] [Rank {rank}] Watchdog caught "
-        f"collective operation timeout: WorkNCCL(SeqNum={number}, OpType={op}, NumelIn={elements}, NumelOut={elements}, "
-        f"Timeout(ms)={seconds}000) ran for {seconds}021 milliseconds before timing out.\n"
+        f"[rank{rank}]:[E{clock(at, '%-m%d %H:%M:%S')}.100000000 ProcessGroupNCCL.cpp:632] [Rank {rank}] "
+        f"Watchdog caught collective operation timeout: WorkNCCL(SeqNum={number}, OpType={op}, NumelIn={elements}, "
+        f"NumelOut={elements}, Timeout(ms)={seconds}000) ran for {seconds}021 milliseconds before timing out.\n"
         for rank in ranks
     )
 
@@ -88,7 +88,8 @@ def address(index):
 def nccl_places(size, per_node=8):
     return "".join(
         f"node-{rank // per_node}:{1000 + rank}:1 [{rank % per_node}] NCCL INFO comm 0x5a rank {rank} nranks {size} "
-        f"cudaDev {rank % per_node} nvmlDev {rank % per_node} busId {0x18 + 0x10 * (rank % per_node):x}000 - Init COMPLETE\n"
+        f"cudaDev {rank % per_node} nvmlDev {rank % per_node} "
+        f"busId {0x18 + 0x10 * (rank % per_node):x}000 - Init COMPLETE\n"
         for rank in range(size)
     )
 

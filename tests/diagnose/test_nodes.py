@@ -47,11 +47,11 @@ def test_every_form_of_a_kernel_log_is_read(tmp_path, form):
         (["NVRM: Xid (PCI:...): 79, gone"], [("gpu-fault", "exclude-node", [79])]),
         ([f"NVRM: GPU {address(1)}.0: {BUS}"], [("gpu-fault", "exclude-node", [])]),
         (["nvidia-nvswitch1: SXid (PCI:0000:c1:00.0): 28006, Non-fatal, Link 4 crumbstore"], []),
-        (["nvidia-nvswitch1: SXid (PCI:0000:c1:00.0): 24007, Fatal, Link 4 timeout"], [("link-fault", "reset-gpu", [24007])]),
-        (["python invoked oom-killer: gfp_mask=0xcc0", "Out of memory: Killed process 7 (python)"], [("out-of-memory", "fix-job", [])]),
+        (["SXid (PCI:0000:c1:00.0): 24007, Fatal, Link 4 timeout"], [("link-fault", "reset-gpu", [24007])]),
+        (["sh invoked oom-killer", "Out of memory: Killed process 7 (sh)"], [("out-of-memory", "fix-job", [])]),
         (["mlx5_core 0000:5e:00.0 ens1: Link down"], [("link-fault", "exclude-node", [])]),
         (["Linux version 6.8.0", "mlx5_core 0000:5e:00.0 ens1: Link down"], []),
-        (["NVRM: API mismatch: the client has 1", "NVRM: GPU 0000:18:00.0: RmInitAdapter failed!"], [("environment", "reboot-node", [])]),
+        (["NVRM: API mismatch", "NVRM: RmInitAdapter failed!"], [("environment", "reboot-node", [])]),
         (["Buffer I/O error, dev loop3", "ACPI Error: No handler for Region"], []),
         (["critical medium error, dev nvme0n1, sector 8"], [("storage", "exclude-node", [])]),
     ],
@@ -124,7 +124,8 @@ Mon Mar  9 12:00:00 2026
 
 def smi(form, **second):
     sound = {"brake": "Not Active", "volatile": 0, "pending": "No", "failed": "No"}
-    gpus = [(QUERY if form == "query" else XML).format(address=address(n), **sound | more) for n, more in enumerate([{}, second])]  # fmt: skip
+    section = QUERY if form == "query" else XML
+    gpus = [section.format(address=address(index), **sound | more) for index, more in enumerate([{}, second])]
     if form == "query":
         return "==============NVSMI LOG==============\n\nAttached GPUs                             : 2\n" + "".join(
             gpus

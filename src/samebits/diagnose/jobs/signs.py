@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ...model.findings import Location
 from ..catalogue import Signature
 from ..evidence import Gpu
-from ..text.clocks import with_year
+from ..text.clocks import has_year, with_year
 
 Speaker = tuple[int | None, int | None, str | None]  # a rank, a label and a host
 NOBODY: Speaker = (None, None, None)
@@ -91,8 +91,10 @@ class Episode:
             return
         known = self.exits.setdefault(key, new)
         self.hosts.update(filter(None, [new.host]))
-        for name in ("time", "rank", "local", "host"):
-            if getattr(new, name) is not None and (name != "time" or known.time is None):
+        if new.time and not (known.time and has_year(known.time)):
+            known.time = new.time
+        for name in ("rank", "local", "host"):
+            if getattr(new, name) is not None:
                 setattr(known, name, getattr(new, name))
 
     def date_by(self, dates: Sequence[float]) -> None:

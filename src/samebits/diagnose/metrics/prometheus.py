@@ -119,7 +119,8 @@ def _explanation(error: urllib.error.HTTPError) -> str:
     if error.code in (401, 403):
         return "it wants a token that it accepts, in --token-file or SAMEBITS_PROMETHEUS_TOKEN"
     if error.code in range(300, 400):
-        return f"if {shown(urllib.parse.urljoin(error.url, error.headers.get('Location', '')))[:200]} is the right address, give that"
+        target = urllib.parse.urljoin(error.url, error.headers.get("Location", ""))
+        return f"if {shown(target)[:200]} is the right address, give that"
     try:
         text = error.read(2000).decode(errors="replace")
         return (
