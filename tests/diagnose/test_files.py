@@ -56,6 +56,7 @@ ENCODINGS = {
 }
 DRESSES = ENCODINGS | {
     "CR": lambda text: text.replace("\n", "\r"),
+    "pasted": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
     "colours": lambda text: re.sub(r"\w+Error|line \d+|rank\d", "\x1b[1;35m\\g<0>\x1b[0m", text),
     "progress bars": each_line(lambda line: f"\r 40%|████    | 4/10 [00:01<00:02]\r\x1b[K{line}"),
     "srun": each_line(lambda line: f" 0: {line}"),

@@ -73,6 +73,8 @@ def cleaned(data: bytes) -> bytes:
     for quoted, pattern in _QUOTED_COLOURS.items():
         if quoted[:1] in data and quoted in data:
             data = pattern.sub(b"", data)
+    if b"\xa0" in data:  # from a web page or a chat
+        data = data.replace("\N{NO-BREAK SPACE}".encode(), b" ")
     if b"\0" in data:  # what a crash or a truncation leaves in a file
         data = data.replace(b"\0", b"\r")
     return data.replace(b"\r\n", b"\n") if b"\r" in data and b"\n" in data else data
