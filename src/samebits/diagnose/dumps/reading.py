@@ -60,13 +60,16 @@ def is_pickle(head: bytes) -> bool:
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BufferedReader(io.BytesIO(data), 1 << 17))  # without peek(), it calls read() for each item
+
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it asks for the object {module}.{name}, and a dump holds only plain data")
 
 
 def read_dumps(sources: Sequence[tuple[str, bytes | None]]) -> Iterator[Dump | str]:
     """Each is a path, or a name with its content. Gives a dump, or why there is none."""
-    done, workers = 0, min(os.cpu_count() or 1, _MOST_WORKERS, 1 + len(sources) // 16)
+    done, workers = 0, min(_cores(), _MOST_WORKERS, 1 + len(sources) // 16)
     while done < len(sources):
         context = multiprocessing.get_context("fork")
         with concurrent.futures.ProcessPoolExecutor(workers, context, _confine) as pool:
@@ -79,6 +82,10 @@ def read_dumps(sources: Sequence[tuple[str, bytes | None]]) -> Iterator[Dump | s
                     yield f"{sources[done][0]} is no dump that can be read: it takes too much time or memory."
                     done += 1
                 workers = 1
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _confine() -> None:
@@ -100,7 +107,7 @@ def _read(source: tuple[str, bytes | None]) -> Dump | str:
                 data = opened.whole(MAX_BYTES)
         if data is None:
             return f"{name} is a dump of over {MAX_BYTES >> 20} MiB, which is too large to read."
-        return _condensed(name, _PlainUnpickler(io.BytesIO(data)).load() if is_pickle(data) else json.loads(data))
+        return _condensed(name, _PlainUnpickler(data).load() if is_pickle(data) else json.loads(data))
     except SamebitsError as error:
         return f"{error}."
     except MemoryError:
