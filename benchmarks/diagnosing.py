@@ -104,6 +104,17 @@ def logs(folder, megabytes):
             row(f"  speed beside {name}, at {size / statistics.median(theirs):.0f} MB/s", ratio(theirs, ours))
 
 
+def log_for_each_rank(folder, lines=2000):
+    (folder := folder / "ranks").mkdir()
+    step = LINES["Steps, NCCL's news and warnings"][0]
+    for rank in range(RANKS):
+        steps = "".join(step.format(r=rank, m=n % 60, n=n, x=1.5) for n in range(lines))
+        (folder / f"{rank}.log").write_text(steps + TIMEOUT.format(rank) * (rank != SILENT))
+    size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    seconds = statistics.median(run([*DIAGNOSE, folder], []) for _ in range(3))
+    row(f"A log for each of {RANKS} ranks, {size:.0f} MB in all", f"{size / seconds:.0f} MB/s", "at least 100")
+
+
 def entry(number, frames):
     return {
         "frames": list(frames),
@@ -153,4 +164,5 @@ def dumps(folder, ranks=1024, entries=2000):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         logs(Path(scratch), int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
+        log_for_each_rank(Path(scratch))
         dumps(Path(scratch))

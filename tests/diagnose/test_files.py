@@ -6,11 +6,12 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import pytest
-from command_line import SAMEBITS, samebits
+from command_line import LOOP, SAMEBITS, samebits, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from incidents import (
@@ -210,3 +211,15 @@ def test_a_record_says_how_its_job_ended(tmp_path):
     whole = (FORMATS / "2" / "two-ranks.rec").read_bytes()
     assert diagnose(tmp_path, a=gzip.compress(whole)).verdict == "healthy"
     assert diagnose(tmp_path, a=whole[:-60]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause", "step"),
+    [("{}['label']", "user-code", 3), ("train(2, scale=float('nan'))", "unknown", 3)],
+    ids=["error", "nan"],
+)
+def test_the_record_of_a_failed_job_gives_the_step(tmp_path, ending, cause, step):
+    write(tmp_path / "train.py", LOOP, f"train(2)\n{ending}")
+    samebits(tmp_path, "run", "--record", "job.rec", "--", sys.executable, "train.py")
+    (finding,) = diagnose(tmp_path, a=(tmp_path / "job.rec").read_bytes()).findings
+    assert (finding.cause, finding.step, finding.action) == (cause, step, "fix-job")

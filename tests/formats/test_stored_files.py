@@ -113,6 +113,14 @@ def test_a_cut_off_journal_of_format_1_is_undone(store, tmp_path):
     assert ((tmp_path / "best.pt").read_text(), (tmp_path / "new.txt").exists()) == ("original", False)
 
 
+def test_the_report_of_a_diagnosis(tmp_path):
+    store = Store(tmp_path / "store", tmp_path)
+    store.create()
+    shutil.copy(SAMPLES / "report-of-diagnose.json", store.new_check() / "report.json")
+    (finding,) = store.load_report(None).findings
+    assert (finding.xids, finding.ranks, finding.locations[0].is_evidence) == ((79,), (13,), True)
+
+
 def test_what_a_watch_has_stored(tmp_path):
     shutil.copytree(SAMPLES / "watched-job", tmp_path / "job")
     folder = JobFolder(tmp_path, "job")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from ..model.wording import count, listed
@@ -10,14 +9,14 @@ from .catalogue import Catalogue
 from .evidence import Evidence
 from .jobs.reader import JobReader
 from .jobs.signs import Episode
-from .nodes.kernel import KernelReader, is_kernel_log
-from .nodes.smi import SmiReader, is_smi_output
+from .nodes.kernel import KernelReader, is_kernel_log, may_be_kernel_log
+from .nodes.smi import SmiReader, is_smi_output, may_be_smi_output
 from .text.clocks import has_year
 from .text.prefixes import Said, parse
 from .text.scanning import FLOOD_LINES, scan
 from .text.windows import LINE_BYTES, cleaned, windows
 
-_SAMPLED_LINES, _SAMPLED_BYTES = 150, 32 << 10
+_SAMPLED_LINES, _SAMPLED_BYTES, _DATED_LINES = 150, 32 << 10, 3
 _NOT_TEXT = bytes([*range(8), *range(14, 27), *range(28, 32)])
 
 
@@ -29,7 +28,7 @@ def read_log(
     kernel, smi, job = KernelReader(name, catalogue), SmiReader(name, catalogue), JobReader(name, catalogue)
     scanned = scan(windows(pieces), [*kernel.cues, *smi.cues, *job.cues], job.on_window)
     job.finish()
-    first, last = _sample(cleaned(head[:_SAMPLED_BYTES]), False), _sample(scanned.last.data[-_SAMPLED_BYTES:], True)
+    first, last = _samples(cleaned(head[:_SAMPLED_BYTES]), scanned.last.data[-_SAMPLED_BYTES:])
     episodes, faults = job.episodes, [*kernel.faults(), *smi.faults()]
     if is_kernel_log(first) or is_kernel_log(last):
         evidence.kinds.append("kernel log")
@@ -50,7 +49,8 @@ def read_log(
         evidence.gaps.append(f"{name} {_what_else(head)}.")
     evidence.faults += faults
     evidence.gpus |= smi.gpus
-    evidence.dates += [time for said in (*first[:3], *last[-3:]) if (time := said.time) and has_year(time)][:1]
+    outermost = (*first[:_DATED_LINES], *last[-_DATED_LINES:])
+    evidence.dates += [time for said in outermost if (time := said.time) and has_year(time)][:1]
     if scanned.floods:
         floods = listed(scanned.floods)
         evidence.notes.append(
@@ -61,9 +61,11 @@ def read_log(
     return episodes
 
 
-def _sample(data: bytes, is_end: bool) -> list[Said]:
-    rows = [row[:LINE_BYTES] for row in re.split(rb"[\r\n]+", data) if row.strip()]
-    return [parse(row) for row in (rows[-_SAMPLED_LINES:] if is_end else rows[:_SAMPLED_LINES])]
+def _samples(start: bytes, end: bytes) -> tuple[list[Said], list[Said]]:
+    """The first and last lines. A job may have a log for each rank, so few are parsed where the kind is plain."""
+    most = _SAMPLED_LINES if may_be_kernel_log(start + end) or may_be_smi_output(start + end) else _DATED_LINES
+    first, last = ([row for row in data.splitlines() if row.strip()] for data in (start, end))
+    return [parse(row[:LINE_BYTES]) for row in first[:most]], [parse(row[:LINE_BYTES]) for row in last[-most:]]
 
 
 def _note_ending(job: JobReader, name: str, evidence: Evidence) -> None:

@@ -39,7 +39,7 @@ class _Answer(msgspec.Struct):
 
 
 def is_scrape(head: bytes) -> bool:
-    return _SCRAPED.search(head) is not None
+    return b"DCGM_" in head and _SCRAPED.search(head) is not None
 
 
 def is_query(head: bytes) -> bool:

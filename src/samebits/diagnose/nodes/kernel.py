@@ -20,6 +20,7 @@ _DOUBTFUL_LINES = 3
 _XID_CUE = r"Xid \([^)]{1,30}\): (?:%s)\b"
 # Each has a cue of its own, so that a flood of one hides no other.
 _FLOODING_XIDS = (13, 31, 43, 45, 63, 74, 92, 94, 109, 119)
+_OTHER_XIDS = "|".join(str(code) for code in range(1000) if code not in _FLOODING_XIDS)
 _XID = re.compile(r"\bXid \((?:PCI:)?([0-9a-fA-F:]*)[^)]*\): (\d{1,4})\b(?:, pid=(\d{1,9}))?(.*)")
 _UPTIME = re.compile(r"\[ *(\d{1,10}\.\d+)\] |^\d+,\d+,(\d{1,16}),")
 _LINE = re.compile(
@@ -31,6 +32,10 @@ _WORDS = re.compile(
     r"NVRM|nvidia[-_ :]|nvswitch|Linux version|\bpci(?:eport)? \d|\busb \d|audit: |IPv6: |EXT4-fs|XFS \(|systemd\[1\]"
     r"|ACPI|mlx\d_|docker0|\bveth|\beth\d|nvme\d|amdgpu|perf: |Call Trace|promiscuous mode|overlayfs|\bBIOS|\bx86/"
 )
+
+
+def may_be_kernel_log(text: bytes) -> bool:
+    return Pattern.of(f"kernel|{_SURE_LINE.pattern}|{_WORDS.pattern}").is_in(text)
 
 
 def is_kernel_log(lines: list[Said]) -> bool:
@@ -87,9 +92,8 @@ class KernelReader:
         self._boot_time: float | None = None  # when the uptime was 0
         self._boots = 0
         self.dropped = 0
-        rest = "|".join(str(code) for code in range(1000) if code not in _FLOODING_XIDS)
         self.cues = [Cue(f"XID {code}", _XID_CUE % code, self._take_xid) for code in _FLOODING_XIDS]
-        self.cues.append(Cue("XID", _XID_CUE % rest, self._take_xid))
+        self.cues.append(Cue("XID", _XID_CUE % _OTHER_XIDS, self._take_xid))
         signatures = [Cue(s.name, s.pattern, functools.partial(self._take, s)) for s in catalogue.of_log("kernel")]
         site = [cue for cue, s in zip(signatures, catalogue.of_log("kernel"), strict=True) if s.role == "harmless"]
         self.cues = [*site, *self.cues, *(cue for cue in signatures if cue not in site)]

@@ -27,6 +27,10 @@ _SHOWS_HEALTH = re.compile(rb"HW Slowdown|_hw_slowdown|ECC Errors|<ecc_errors|Un
 _MOST_FAULTS = 20_000
 
 
+def may_be_smi_output(text: bytes) -> bool:
+    return any(mark.encode() in text for mark in _MARKS)
+
+
 def is_smi_output(lines: list[Said], head: bytes) -> bool:
     """Many jobs print it first, so all of the sample must be of it."""
     is_marked = any(mark in said.body for said in lines[:6] for mark in _MARKS)
