@@ -87,3 +87,23 @@ def test_metrics_and_the_kernel_tell_of_one_failure(tmp_path):
     (finding,) = diagnose(tmp_path, a=log, b=metrics, c=journal("node-1", (-320, xid(79, 2)))).findings
     assert "because GPU 2 of node-1 fell off the bus" in finding.summary
     assert dict(finding.facts)["before"] == "it ran at 86 °C, and its peers at 62"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        (-700, xid(94, 1, "Contained", pid=77777)),
+        (-300, xid(119, 1)),
+        (-300, "i40e 0000:3b:00.1 eno2: NIC Link is Down"),
+        (-300, "I/O error, dev sdc, sector 0"),
+        (-300, "python3[88888]: segfault at 0 ip 7f sp 7f error 4 in libother.so"),
+    ],
+)
+def test_a_node_that_only_waited_takes_no_blame(tmp_path, line):
+    files = {"a": nccl_places(16) + timed_out(set(range(16)) - {13}), "b": journal("node-0", line)}
+    assert blame(diagnose(tmp_path, **files))[0] == ("hang", [13], "restart")
+    assert blame(diagnose(tmp_path, **files, c=journal("node-1", (-601, xid(79)))))[0] == (
+        "gpu-fault",
+        [13],
+        "exclude-node",
+    )

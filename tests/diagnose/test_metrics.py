@@ -99,3 +99,28 @@ def test_a_mig_instance_is_idle_by_its_engine(tmp_path):
     ]
     (finding,) = diagnose(tmp_path, a=saved_query(*every)).findings
     assert (dict(finding.facts)["holder"], finding.gpu_hours) == ("pod pod-1", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "labels", "expected"),
+    [
+        ("DCGM_EXP_XID_ERRORS_COUNT", from_minute(30, 1), {"xid": "79"}, [("gpu-fault", None, "exclude-node")]),
+        ("DCGM_EXP_XID_ERRORS_COUNT", 0, {"xid": "79"}, []),
+        ("DCGM_EXP_GPU_HEALTH_STATUS", 20, {}, [("gpu-fault", None, "reset-gpu")]),
+        ("DCGM_EXP_GPU_HEALTH_STATUS", 0, {}, []),
+    ],
+)
+def test_the_exporters_own_metrics(tmp_path, name, value, labels, expected):
+    assert blame(diagnose(tmp_path, a=saved_query(*node_with(name, value, **labels)))) == expected
+
+
+def test_a_gpu_whose_engine_is_busy_is_not_idle(tmp_path):
+    engine = series("DCGM_FI_PROF_GR_ENGINE_ACTIVE", gpu_labels(2, **POD), 0.9)
+    assert diagnose(tmp_path, a=saved_query(*node_with("GPU_UTIL", 0, **POD), engine)).verdict == "healthy"
+
+
+def test_a_gpu_may_leave_a_query_of_held_ones_with_its_pod(tmp_path):
+    ended = series("GPU_UTIL", gpu_labels(0, pod="short"), lambda minute: 90 if minute < 30 else None)
+    for other, verdict in (("long", "inconclusive"), ("short", "faulty")):
+        going_on = series("GPU_UTIL", gpu_labels(1, pod=other), 90)
+        assert diagnose(tmp_path, a=saved_query(ended, going_on)).verdict == verdict

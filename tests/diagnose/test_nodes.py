@@ -164,3 +164,27 @@ def test_the_kernel_and_nvidia_smi_tell_of_one_incident(tmp_path):
     assert finding.summary == "GPU 1 had an uncorrectable memory error." and {name for name, _ in cited(finding)} == {
         *"ab"
     }
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("nvidia-uvm: uvm encountered global fatal error 0x60, requiring os reboot to recover.", "gpu-fault"),
+        ("NVRM: Attempting to remove device 0000:68:00.0 with non-zero usage count!", "gpu-fault"),
+        ("general protection fault, probably for non-canonical address 0xdead: 0000 [#1] SMP", "crash"),
+        ("nvme nvme0: controller is down; will reset: CSTS=0xffffffff", "storage"),
+    ],
+)
+def test_grave_lines_without_an_xid(tmp_path, line, cause):
+    (finding,) = diagnose(tmp_path, a=journal("node-1", (0, line), (900, "Linux version 6.8.0"))).findings
+    assert finding.cause == cause and ("then", "the node was rebooted") in finding.facts
+
+
+@pytest.mark.parametrize(("degrees", "verdict"), [(71, "healthy"), (97, "faulty")])
+def test_the_table_shows_a_hot_gpu(tmp_path, degrees, verdict):
+    table = (
+        "| NVIDIA-SMI 550.54     Driver Version: 550.54 |\n| GPU  Name | Bus-Id | Volatile Uncorr. ECC |\n"
+        "|   0  NVIDIA H100 80GB HBM3   On  |   00000000:18:00.0 Off |      0 |\n"
+        f"| N/A   {degrees}C    P0     190W /  700W |   70000MiB /  81559MiB |    100%      Default |\n"
+    )
+    assert diagnose(tmp_path, a=table).verdict == verdict

@@ -152,3 +152,8 @@ def test_the_token_is_sent_and_an_exporter_can_be_read(tmp_path):
         assert ask(tmp_path, url, "--token-file=token")[0] == 3
         assert ask(tmp_path, f"{url}/metrics", SAMEBITS_PROMETHEUS_TOKEN="open-sesame")[0] == 0
     assert set(asked) == {"Bearer open-sesame"}
+
+
+def test_a_port_out_of_range_is_refused(tmp_path):
+    result = samebits(tmp_path, "diagnose", "http://127.0.0.1:99999")
+    assert result.returncode == 2 and "port over 65535" in result.stderr

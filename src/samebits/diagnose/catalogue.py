@@ -55,6 +55,7 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename=
     may_be_hardware: bool = False
     no_device: bool = False
     usual_at_boot: bool = False
+    often_survived: bool = False
 
     @property
     def what_to_do(self) -> Action:

@@ -53,7 +53,8 @@ def explanation(failure: Failure, faults: Iterable[Fault]) -> Fault | None:
 
     def weight(fault: Fault) -> tuple[float, ...]:
         is_event, is_gpus = not fault.is_state, fault.cause == "gpu-fault"
-        return not fault.is_minor, fault.cause in HARDWARE, is_event, is_gpus, -(fault.time or 0)
+        is_near, needs_repair = not _is_of_a_waiting_node(fault, failure), _needs_repair(fault)
+        return not fault.is_minor, is_near, fault.cause in HARDWARE, is_event, is_gpus, needs_repair, -(fault.time or 0)
 
     timely = (fault for fault in faults if _is_in_time(fault, failure) and _can_cause(fault, failure))
     return max((fault for fault in timely if is_of_its_nodes(fault, failure)), key=weight, default=None)
@@ -88,10 +89,24 @@ def explained(failure: Failure, fault: Fault) -> Failure:
     return replace(failure, finding=finding)
 
 
+def _needs_repair(fault: Fault) -> bool:
+    return fault.cause in HARDWARE and ACTIONS.index(fault.action) >= ACTIONS.index("reset-gpu")
+
+
+def _is_of_a_waiting_node(fault: Fault, failure: Failure) -> bool:
+    finding = failure.finding
+    if finding.cause != "hang" or not finding.ranks or _CONTAINER.fullmatch(finding.node or ""):
+        return False
+    return not may_be_one_host(fault.host, finding.node)
+
+
 def _can_cause(fault: Fault, failure: Failure) -> bool:
     cause, is_its_process = failure.finding.cause, bool(fault.pids & failure.pids)
     if fault.cause in ("idle", "throttling") or fault.action == "none":
         return False
+    if _is_of_a_waiting_node(fault, failure):  # then only broken hardware can have begun the wait
+        is_early = (fault.time or 0) <= (failure.time or 0) - failure.waited + _AFTER_SECONDS
+        return failure.is_symptom and is_early and _needs_repair(fault)
     if fault.cause == "out-of-memory":  # a container has other ids for its processes than the kernel
         may_be_its = is_its_process or _TRAINER.search(dict(fault.facts).get("process", "python")) is not None
         return may_be_its and cause not in HARDWARE and (failure.is_symptom or "host memory" in failure.happened)

@@ -9,6 +9,7 @@ from .catalogue import Catalogue
 from .evidence import Evidence
 from .jobs.reader import JobReader
 from .jobs.signs import Episode
+from .jobs.tone import alarm_at_end
 from .nodes.kernel import KernelReader, is_kernel_log, may_be_kernel_log
 from .nodes.smi import SmiReader, is_smi_output, may_be_smi_output
 from .text.clocks import has_year
@@ -41,7 +42,7 @@ def read_log(
         evidence.gaps += [f"{name} shows no GPU."] * (not smi.gpus)
     elif job.is_job_log or episodes:
         evidence.kinds.append("job log")
-        _note_ending(job, name, evidence)
+        _note_ending(job, scanned.last.data[-_SAMPLED_BYTES:], name, evidence)
     elif faults:
         evidence.kinds.append("kernel log" if kernel.faults() else "nvidia-smi output")
         evidence.gaps += [f"{name} may be only a part of a log."]
@@ -68,17 +69,22 @@ def _samples(start: bytes, end: bytes) -> tuple[list[Said], list[Said]]:
     return [parse(row[:LINE_BYTES]) for row in first[:most]], [parse(row[:LINE_BYTES]) for row in last[-most:]]
 
 
-def _note_ending(job: JobReader, name: str, evidence: Evidence) -> None:
+def _note_ending(job: JobReader, end: bytes, name: str, evidence: Evidence) -> None:
     if job.survived is not None:
         evidence.notes.append(
             f"The job went on after line {job.survived.line} of {name}: {job.survived.source[0][1][:150]}"
         )
+    if job.doubted is not None:
+        place, text = f"line {job.doubted.line} of {name}", job.doubted.source[0][1][:150]
+        evidence.gaps.append(f"The log does not show whether the job survived {place}: {text}")
     if any(episode.has_failed for episode in job.episodes):
         return
     hints = [sign for episode in job.episodes for sign in episode.of_role("hint")][:1]
     evidence.gaps += [f"{hint.signature.says or hint.text}, at line {hint.cited.line} of {name}." for hint in hints]
     if not job.has_finished:
         evidence.unended.append(f"{name} shows neither a failure nor an end. The job still runs, hangs, or was killed.")
+    elif job.doubted is None and (alarm := alarm_at_end(end)):
+        evidence.gaps.append(f"{name} says that training has finished, but also: {alarm[:150]}")
 
 
 def _what_else(head: bytes) -> str:

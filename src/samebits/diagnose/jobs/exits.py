@@ -18,7 +18,7 @@ SIGNALS = {
 }  # fmt: skip
 _NUMBERS = {name: number for number, name in SIGNALS.items()} | {
     "Killed": 9, "Segmentation fault": 11, "Bus error": 7, "Aborted": 6, "Illegal instruction": 4,
-    "Floating point exception": 8,
+    "Floating point exception": 8, "Terminated": 15,
 }  # fmt: skip
 _SENT_BY_OTHERS = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2")
 _SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,7})|host +: (?P<host>\S+)|time +: ")

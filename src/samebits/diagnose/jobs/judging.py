@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+
+import msgspec
 
 from ..catalogue import Catalogue
 from ..evidence import HARDWARE, Failure
@@ -15,10 +18,28 @@ _SIGKILL, _SIGTERM = -9, -15
 _FOLLOW_UPS = (_SIGTERM, -6, -13)  # what launchers, NCCL's watchdog and a closed pipe do to the survivors
 _CHAIN_LINES = 1000  # within which one rank's exceptions are of one chain
 _CLOCK_SLACK = 2.0
+_CRASHES = (-4, -7, -8, -11)
+_SLIP = re.compile(r"(?:Name|Index|Key|Type|Attribute|ZeroDivision)Error")
 
 
 def judge(episode: Episode, catalogue: Catalogue) -> Failure:
+    _demote_the_survived(episode)
     return failures.completed(episode, _root_of(episode, catalogue))
+
+
+def _demote_the_survived(episode: Episode) -> None:
+    """Jobs print many an error of a library or a file and go on. Beside a better reason, such a one is only a hint."""
+    faults = episode.of_role("fault")
+    has_better = bool(episode.of_role("timeout", "outside")) or not all(sign.is_mention for sign in faults)
+    slips = [sign for sign in faults if sign.signature is EXCEPTION and sign.is_uncaught and _SLIP.match(sign.text)]
+    for sign in faults:
+        is_handled = sign.signature.often_survived and any(
+            sign.is_before(slip) and sign.speakers.keys() <= slip.speakers.keys() for slip in slips
+        )
+        if is_handled or (sign.is_mention and has_better):
+            sign.signature = msgspec.structs.replace(
+                sign.signature, role="hint", says="the job seems to have got past this"
+            )
 
 
 def _root_of(episode: Episode, catalogue: Catalogue) -> Failure:
@@ -74,7 +95,7 @@ def _was_caught(sign: Sign, episode: Episode) -> bool:
 def _most_telling(signs: Sequence[Sign], catalogue: Catalogue) -> Sign:
     """Of the first rank's chain of exceptions, the one that the catalogue has first, or else the uncaught one."""
     if broken := [sign for sign in signs if sign.signature.cause in HARDWARE and sign.role == "fault"]:
-        return broken[0]
+        return min(broken, key=lambda sign: sign.signature.cause != "gpu-fault")  # its peers then report their links
     first = min(signs, key=lambda sign: sign.time or 0) if all(sign.time for sign in signs) else signs[0]
     chain = [
         sign
@@ -112,6 +133,8 @@ def _explains_all(episode: Episode, outside: Sign, deaths: list[Exit], others: l
     ends = [end for end in deaths if end.status != _SIGTERM]
     if outside.signature.name == "slurm-cancel":
         ends += [end for end in episode.exits.values() if end.status > 0]
+        if "*** STEP" in outside.text and any(end.status in _CRASHES and end.time is None for end in ends):
+            return False  # srun tells of the task only after the step
     if any(is_earlier(end.time, end.after <= place and not has_reason) for end in ends):
         return False
     own = [s for s in others if s.text and not has_reason and (s.time or s.role == "vague")]

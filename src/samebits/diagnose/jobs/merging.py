@@ -77,6 +77,7 @@ def _absorb(group: _Group, part: _Group) -> None:
     for end in other.exits.values():
         end.after += before
         whole.add_exit(end)
+    whole.is_merged |= whole.file != other.file
     whole.closed |= other.closed
     whole.gpus |= other.gpus
     whole.hosts |= other.hosts

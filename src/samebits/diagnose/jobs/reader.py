@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import signal
 from dataclasses import replace
 
 from ...model.findings import Location
@@ -19,17 +20,18 @@ from .errors import EXCEPTION, signature_of_error
 from .exits import number_in, read_exit
 from .life import Life
 from .signs import Episode, Sign, Speaker
+from .tone import is_warning
 
 MOST_EPISODES = 1000  # the last of a file
 
 _CUT_OFF = Signature("cut-off traceback", "", role="vague", says="began a traceback whose end is missing")
-_FOLLOWED_HEADERS, _MOST_RANKS = 20, 1 << 17
+_FOLLOWED_HEADERS, _MOST_RANKS, _LAST_LINES = 20, 1 << 17, 8
 _OWN_ROLES = ("fault", "vague")
 # Tracebacks quote the script, and some scripts print themselves. C and C++ name a function before a colon.
 _CODE = re.compile(
     r"""\s*(?:(?:raise|except|if|elif|assert|return|def|class|or|and)\b|#|f?["']|[\w.]+(?:\((?!\):)| = ))"""
 )
-_WARNING = re.compile(r"\[?W\d{3,4} |(?!.*NCCL WARN).{0,200}?(?:Warning: |\bWARNING\b|\bwarning: |[Rr]etrying\b)")
+_SHELL_TRACE = re.compile(r"\++ [\w./\[]")
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?")
 _LAUNCHERS = ("torchrun-closing", "torchrun-exit", "torchrun-summary", "launcher-exit", "spawn-exit", "start")
 
@@ -41,7 +43,9 @@ class JobReader:
         self.episodes: list[Episode] = []
         self.dropped = 0
         self.survived: Location | None = None
+        self.doubted: Location | None = None  # an error that it may or may not have survived
         self.has_finished = False
+        self._running: set[int | None] = set()
         self.cues = [Cue(s.name, s.pattern, functools.partial(self._take, s)) for s in catalogue.of_log("job")]
         self.cues.append(Cue("traceback", tracebacks.HEADER_CUE, self._take_header))
         self.cues.append(Cue(EXCEPTION.name, EXCEPTION.pattern, functools.partial(self._take, EXCEPTION)))
@@ -57,25 +61,38 @@ class JobReader:
         if self._life.is_shown:
             self.has_finished = False  # only one part of the job had
             self._note_life(ends_attempt=True)
+        errors = [sign for sign in self._episode.signs.values() if sign.role != "hint"]
+        has_only_mentions = errors and not self._episode.has_ended and all(sign.is_mention for sign in errors)
+        if has_only_mentions and (self.has_finished or not any(sign.is_last_word for sign in errors)):
+            self._forget(is_sure=False)
         self._close()
 
     def _take(self, signature: Signature, line: Line) -> None:
         role, said = signature.role, parse(line.data)
         if role == "harmless" or (role not in ("fact", "exit", "outside") and _CODE.match(said.body)):
             return
+        if role != "fact" and _SHELL_TRACE.match(said.body):
+            return
         fields = Pattern.of(signature.pattern).fields(line.data)
+        if (job := fields.get("job")) and job != self._episode.job:  # sacct lists one job after another
+            if self._episode.job:
+                self._close()
+            self._episode.job = job
         if role == "fact":
             self._take_fact(line, said, fields)
         elif role in ("start", "finished"):
+            self._running.discard(number_in(fields, "pid"))
             self._take_turn(line, is_finished=role == "finished")
         elif role in ("exit", "ended"):
             self._take_ending(line, said, fields if role == "exit" else None)
-        elif role in ("hint", "outside") or not _WARNING.match(said.body):
+        elif role in ("hint", "outside") or not is_warning(said):
             self._take_sign(signature, line, said, fields)
         self._episode.has_launcher |= signature.name in _LAUNCHERS
 
     def _take_fact(self, line: Line, said: Said, fields: dict[str, str]) -> None:
         size, rank, closed = (number_in(fields, name) for name in ("size", "place", "closed"))
+        if "spawned" in fields and len(self._running) < _MOST_RANKS:
+            self._running.add(number_in(fields, "spawned"))
         if closed is not None:
             self._come_to(line, is_new_fault=False)
         episode = self._episode
@@ -87,19 +104,32 @@ class JobReader:
                 episode.gpus[rank] = Gpu(said.host, pci_address(fields["pci"]), number_in(fields, "index"))
 
     def _take_turn(self, line: Line, is_finished: bool) -> None:
+        """A wrapper may say that training has finished whatever has become of it, so that proves little."""
+        episode = self._episode
         if is_finished:
-            self._note_life(ends_attempt=True)
+            self._life.look(line.window, line.start)
+            is_shown, is_fatal = self._life.is_shown, episode.is_beyond_doubt
+            if episode.has_failed and not episode.is_called_dead and (is_shown or not is_fatal):
+                self._forget(is_sure=is_shown and not is_fatal)
+            elif episode.has_failed:
+                episode.went_on = is_shown
+                self._close()
             self._life.restart_after(line)
-        elif self._episode.has_ended:
+        elif episode.has_ended:
             self._close()
-        self.has_finished, self._has_lines = is_finished, True
+            self._running.clear()
+        self.has_finished, self._has_lines = is_finished and not self._running, True
 
     def _take_ending(self, line: Line, said: Said, fields: dict[str, str] | None) -> None:
+        cited = cite(self._file, line.number, said.text)
+        end = None if fields is None else read_exit(line, said, fields, cited)
+        if end and end.status == -signal.SIGTERM and self.has_finished:  # it may be a helper that is cleared away
+            self.doubted = cited
+            return
         self._come_to(line, is_new_fault=False)
-        episode, cited = self._episode, cite(self._file, line.number, said.text)
-        episode.ending = episode.ending or cited
-        if fields is not None:
-            episode.add_exit(replace(read_exit(line, said, fields, cited), after=len(episode.signs)))
+        self._episode.ending = self._episode.ending or cited
+        if end:
+            self._episode.add_exit(replace(end, after=len(self._episode.signs)))
 
     def _take_sign(self, signature: Signature, line: Line, said: Said, fields: dict[str, str]) -> None:
         lead, raised = tracebacks.exception_in(said) or ("", "")
@@ -120,6 +150,12 @@ class JobReader:
         speakers = {_speaker(said, fields, traceback.spawned): None}
         sign = Sign(signature, cite(self._file, line.number, said.text), text, fields, time, speakers)
         sign.frames, sign.is_exception, sign.is_uncaught = traceback.frames, bool(raised), traceback.is_uncaught
+        sign.is_announced = traceback.is_announced
+        if signature.often_survived and not traceback.is_whole and not (raised and not lead.strip()):
+            sign.is_mention, sign.is_last_word = (
+                True,
+                line.window.is_last and len([*line.after(_LAST_LINES)]) < _LAST_LINES,
+            )
         self._episode.add(key, sign)
 
     def _take_header(self, line: Line) -> None:
@@ -128,7 +164,7 @@ class JobReader:
         if self._headers > _FOLLOWED_HEADERS or self._episode.has_ended:
             return
         said = parse(line.data)
-        end = None if _CODE.match(said.body) or _WARNING.match(said.body) else tracebacks.end_of_traceback(line, said)
+        end = None if _CODE.match(said.body) or is_warning(said) else tracebacks.end_of_traceback(line, said)
         if end is None or signature_of_error(end.text, self._catalogue) is not EXCEPTION:
             return
         self._come_to(line, is_new_fault=True)
@@ -154,11 +190,19 @@ class JobReader:
         if not episode.has_failed:
             return
         if not episode.is_beyond_doubt:
-            self.survived = self.survived or next(s.cited for s in episode.signs.values() if s.role != "hint")
-            episode.signs, self._headers = {key: sign for key, sign in episode.signs.items() if sign.role == "hint"}, 0
+            self._forget(is_sure=True)
         elif episode.has_ended or ends_attempt:
             episode.went_on = True
             self._close()
+
+    def _forget(self, is_sure: bool) -> None:
+        episode = self._episode
+        first = next(sign.cited for sign in episode.signs.values() if sign.role != "hint")
+        if is_sure:
+            self.survived = self.survived or first
+        else:
+            self.doubted = first
+        episode.signs, self._headers = {key: sign for key, sign in episode.signs.items() if sign.role == "hint"}, 0
 
     def _close(self) -> None:
         old = self._episode

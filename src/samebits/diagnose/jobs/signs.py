@@ -27,6 +27,9 @@ class Sign:
     frames: tuple[Location, ...] = ()  # in the user's code, the innermost first
     is_exception: bool = False
     is_uncaught: bool = False
+    is_announced: bool = False
+    is_mention: bool = False  # of an error that jobs often survive, without a traceback
+    is_last_word: bool = False  # few lines follow it
 
     @property
     def role(self) -> str:
@@ -74,11 +77,14 @@ class Episode:
     has_launcher: bool = False  # one that starts several ranks under one label
     ending: Location | None = None  # where its launcher first says that it has failed
     went_on: bool = False  # the log has steps after it
+    is_merged: bool = False  # from several logs
 
     def add(self, key: tuple[str, str], sign: Sign) -> None:
         if len(self.signs) >= _MOST_SIGNS and key not in self.signs:
             key = key[0], ""
         known = self.signs.setdefault(key, sign)
+        known.is_mention &= sign.is_mention
+        known.is_last_word |= sign.is_last_word
         if len(known.speakers) < _MOST_SPEAKERS:
             known.speakers.update(sign.speakers)
             self.hosts.update(sign.hosts)
@@ -140,7 +146,13 @@ class Episode:
     @property
     def is_beyond_doubt(self) -> bool:
         """That a process has died, whatever the log has after it."""
-        return self.has_ended or any(s.is_uncaught or s.role in ("outside", "timeout") for s in self.signs.values())
+        return self.is_called_dead or any(s.is_uncaught and not s.is_announced for s in self.signs.values())
+
+    @property
+    def is_called_dead(self) -> bool:
+        """By more than a bare traceback. torch puts the rank only before one that ends the process."""
+        is_final = any(sign.is_uncaught and sign.first_speaker[0] is not None for sign in self.signs.values())
+        return self.has_ended or is_final or bool(self.of_role("outside", "timeout"))
 
     @property
     def has_own_fault(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...model.findings import Location
 from ...model.wording import printable
@@ -21,6 +21,8 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d{1,9}), in (\S+)|│ (\S+\.py):(\d
 _NOT_THE_USERS = re.compile(r"-packages/|/lib/python\d|^<|/bin/\w+$|\\Lib\\|/torchinductor_")
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _SURVIVED = re.compile(r"Exception ignored|--- Logging error ---|Error in atexit|Exception in thread (?!.*pin_memory)")
+# What a handler logs above the traceback that it prints. Python's own lines between chained ones are no such thing.
+_ANNOUNCED = re.compile(r"(?!.*(?:above exception|following error|overrides))(?:.*\bERROR\b|.*[a-z]:\s*$)")
 _SPAWNED = re.compile(r"-- Process (\d+) terminated with the following error")
 _DIGITS = re.compile(r"\d+")
 _MOST_LINES, _MOST_FRAMES = 400, 3
@@ -32,6 +34,7 @@ class Traceback:
     is_whole: bool = False  # it has a header or frames
     is_uncaught: bool = False
     is_survived: bool = False  # Python printed it, and went on
+    is_announced: bool = False  # it may have been caught in the outermost frame
     spawned: int | None = None  # the process's number, if its parent printed it
 
 
@@ -61,8 +64,9 @@ def traceback_before(line: Line, said: Said, lead: str) -> Traceback:
         if HEADER in row.body:
             if shape and _DIGITS.sub("0", row.body.partition(HEADER)[0]) != shape:
                 return Traceback()
-            above = " ".join(text.decode(errors="replace") for (_, text), _ in zip(rows, range(2), strict=False))
-            return _traceback(frames, above)
+            above = [text.decode(errors="replace") for (_, text), _ in zip(rows, range(2), strict=False)]
+            is_announced = said.rank is None and bool(above and _ANNOUNCED.match(above[0]))
+            return replace(_traceback(frames, " ".join(above)), is_announced=is_announced)
         if match := _FRAME.search(row.body):
             file, number, function = filter(None, match.groups())
             frames.append((file, int(number), function, below))
@@ -85,8 +89,9 @@ def _traceback(frames: list[tuple[str, int, str, str]], above: str) -> Traceback
         for depth, (file, number) in enumerate(list(own)[:_MOST_FRAMES])
     )
     spawned = _SPAWNED.search(above)
-    is_uncaught = bool(frames) and frames[-1][2] in _OUTERMOST
-    return Traceback(places, True, is_uncaught, bool(_SURVIVED.search(above)), spawned and int(spawned[1]))
+    outermost = frames[-1][2] if frames else ""
+    is_survived = outermost == "_run_finalizers" or bool(_SURVIVED.search(above))
+    return Traceback(places, True, outermost in _OUTERMOST, is_survived, spawned=spawned and int(spawned[1]))
 
 
 def end_of_traceback(header: Line, said: Said) -> End | None:

@@ -45,6 +45,9 @@ def wait_of(episode: Episode, timeouts: list[Sign]) -> Wait:
         culprits = tuple(int(rank[:9]) for rank in named.split(", "))
     else:
         culprits = _silent(episode, set(waiting))
+        if episode.is_merged and len(culprits) > 1 and episode.gpus.keys().isdisjoint(culprits):
+            unheard = f"Either {ranks_in_words(culprits)} never joined, or their logs are missing."
+            return Wait(f"{began}. {unheard}", happened, None, _COLLECT)
     if culprits:
         return Wait(f"{began}, which {ranks_in_words(culprits)} never joined.", happened, culprits, _LOOK)
     if calls := _mismatch(episode, timeouts):

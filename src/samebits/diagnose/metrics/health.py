@@ -13,7 +13,7 @@ from . import series as dcgm
 from .series import Device
 
 _BRAKES = {0x80: "the hardware's power brake", 0x40: "heat", 0x20: "heat", 0x8: "its hardware"}
-_TOO_HOT, _BUSY = 90, 50
+_TOO_HOT, _BUSY, _FAILED_CHECK = 90, 50, 20
 _LASTING_SAMPLES, _GONE_SECONDS = 3, 180
 _COUNTERS = {
     dcgm.REMAP_FAILED: ("gpu-fault", "exclude-node", "has faulty memory that cannot be repaired"),
@@ -29,6 +29,7 @@ _RISES = {  # these count for a GPU's whole life
 def faults_of(device: Device, peers: Sequence[Device], interval: float, catalogue: Catalogue) -> Iterator[Fault]:
     """`peers` are the other GPUs of its node."""
     yield from _xids(device, catalogue)
+    yield from _exporters_own(device, catalogue)
     for name, (cause, action, what) in (_COUNTERS | _RISES).items():
         if device.has_other_than_zero(name):
             points = device.points(name)
@@ -43,7 +44,35 @@ def faults_of(device: Device, peers: Sequence[Device], interval: float, catalogu
     if last and (later := max((peer.last_seen for peer in peers), default=0) - last) > max(_GONE_SECONDS, 3 * interval):
         name, text = next(iter(device.series)), f"ends, and the node's other GPUs go on for {duration(later)}"
         gone = _fault(device, "gpu-fault", "exclude-node", "has gone from the metrics", name, text, last, False)
-        yield replace(gone, until=last + interval, advice="It may have fallen off the bus. The node's kernel log says.")
+        advice, is_unsure = (
+            "It may have fallen off the bus. The node's kernel log says.",
+            _left_with_holder(device, peers),
+        )
+        yield replace(gone, until=last + interval, advice=advice, is_minor=is_unsure, is_doubtful=is_unsure)
+
+
+def _left_with_holder(device: Device, peers: Sequence[Device]) -> bool:
+    """A query for held GPUs alone loses sight of one when its pod ends."""
+    holders = {series.holder for series in device.every_series()}
+    going_on = {
+        series.holder for peer in peers for series in peer.every_series() if series.times[-1] > device.last_seen
+    }
+    return None not in holders | going_on and holders.isdisjoint(going_on)
+
+
+def _exporters_own(device: Device, catalogue: Catalogue) -> Iterator[Fault]:
+    """Its count of recent XIDs, where the gauge lacks them, and the result of its health checks."""
+    gauged = {value for _, value in device.points(dcgm.XID)} if dcgm.XID_COUNT in device.series else set()
+    for series in device.series.get(dcgm.XID_COUNT, ()):
+        times = [time for time, number in zip(series.times, series.values, strict=True) if number]
+        if times and series.subject.isdecimal() and (code := int(series.subject)) and code not in gauged:
+            meaning, text = catalogue.meaning(code), f"counts XID {code}"
+            fault = _fault(device, meaning.cause, meaning.action, meaning.says, series.name, text, times[0], False)
+            yield replace(fault, xids=(code,), is_minor=meaning.action == "none", advice=meaning.advice)
+    for series in device.series.get(dcgm.HEALTH, ()):
+        if series.values[-1] >= _FAILED_CHECK:
+            what, text = "fails DCGM's health check", f"is {series.values[-1]:g} {series.subject}"
+            yield _fault(device, "gpu-fault", "reset-gpu", what, series.name, text, series.times[-1], True)
 
 
 def _fault(

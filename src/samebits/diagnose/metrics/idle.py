@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.wording import duration
@@ -39,7 +40,7 @@ def idle_faults(devices: Iterable[Device], interval: float, idleness: Idleness) 
         now = max(now, device.last_seen)
         for series in device.series.get(dcgm.UTILISATION) or device.series.get(dcgm.ENGINE, []):  # MIG has only this
             for stretch in _stretches(device, series, interval, idleness):
-                if series.holder or _has_memory_in_use(stretch):
+                if (series.holder or _has_memory_in_use(stretch)) and not _has_busy_engine(stretch, idleness):
                     held[series.holder or f"a process on {device.gpu.host or 'the node'}"].append(stretch)
     faults = [
         _fault(holder, stretches, now - _GAP_INTERVALS * interval, idleness) for holder, stretches in held.items()
@@ -65,10 +66,20 @@ def _has_memory_in_use(stretch: _Stretch) -> bool:
     own = (
         s for s in stretch.device.series.get(dcgm.MEMORY_USED, ()) if (s.part, s.holder) == (stretch.series.part, None)
     )
-    spans = (
-        s.values[bisect.bisect_left(s.times, stretch.start) : bisect.bisect_right(s.times, stretch.end)] for s in own
-    )
-    return any(span and min(span) >= _HELD_MEBIBYTES for span in spans)
+    return any(min(_during(stretch, series), default=0) >= _HELD_MEBIBYTES for series in own)
+
+
+def _has_busy_engine(stretch: _Stretch, idleness: Idleness) -> bool:
+    """Under MIG, some drivers give 0 for the utilisation of a busy GPU."""
+    engines = stretch.device.series.get(dcgm.ENGINE, ()) if stretch.series.name != dcgm.ENGINE else ()
+    spans = filter(None, (_during(stretch, series) for series in engines))
+    return any(100 * statistics.fmean(span) >= idleness.percent for span in spans)
+
+
+def _during(stretch: _Stretch, series: Series) -> Sequence[float]:
+    return series.values[
+        bisect.bisect_left(series.times, stretch.start) : bisect.bisect_right(series.times, stretch.end)
+    ]
 
 
 def _fault(holder: str, stretches: list[_Stretch], recently: float, idleness: Idleness) -> Fault:

@@ -67,7 +67,7 @@ def _note_limits(
     evidence.dates += [end] if end else []
     if names.isdisjoint(_TELL_OF_HEALTH):
         evidence.gaps.append(f"The metrics hold only {listed(sorted(names))}. Add {dcgm.UTILISATION} and {dcgm.XID}.")
-    elif dcgm.XID not in names:
+    elif names.isdisjoint((dcgm.XID, dcgm.XID_COUNT)):
         evidence.notes.append(f"The metrics have no {dcgm.XID}, so they would not show most faults of a GPU.")
     if span < 60 * idleness.minutes:
         covered = f"cover only {duration(span)}" if span else "are of one moment"

@@ -7,6 +7,7 @@ import concurrent.futures
 import http.client
 import json
 import math
+import re
 import threading
 import urllib.error
 import urllib.parse
@@ -21,6 +22,7 @@ from .files import MAX_QUERY_BYTES, is_scrape, read_query, read_scrape
 from .series import METRICS, Metrics
 
 DEFAULT_TIMEOUT = 30.0
+_MOST_PORT = 65_535
 _POINTS, _SHORTEST_STEP, _LONGEST_STEP, _MOST_POINTS = 360, 30, 300, 10_000
 _PAGES = ("/graph", "/query", "/api/v1", "/api/v1/query", "/api/v1/query_range")  # that people copy from a browser
 
@@ -47,6 +49,8 @@ def shown(url: str) -> str:
 def fetch_metrics(url: str, start: float, end: float, asking: Asking, metrics: Metrics) -> list[str]:
     """Returns the server's warnings. An exporter's own /metrics is read as one scrape."""
     base, headers = shown(url).rstrip("/"), _headers(url, asking.token)
+    if (port := re.match(r"\w+://[^/]*:(\d+)(?:/|$)", base)) and int(port[1][:9]) > _MOST_PORT:
+        raise UsageError(f"{base} has a port over {_MOST_PORT}")
     if base.endswith("/metrics"):
         if is_scrape(data := _get(base, base, headers, asking.timeout)):
             read_scrape(windows([data]), base, metrics)

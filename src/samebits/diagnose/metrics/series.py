@@ -24,9 +24,11 @@ REMAP_FAILED, REMAPPED = "DCGM_FI_DEV_ROW_REMAP_FAILURE", "DCGM_FI_DEV_UNCORRECT
 REPAIRS_PENDING = ("DCGM_FI_DEV_ROW_REMAP_PENDING", "DCGM_FI_DEV_RETIRED_PENDING")
 LINK_RECOVERIES, PCIE_REPLAYS = "DCGM_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL", "DCGM_FI_DEV_PCIE_REPLAY_COUNTER"
 LINK_ERRORS = "DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL"
+XID_COUNT, HEALTH = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_GPU_HEALTH_STATUS"
 METRICS = (
     *(UTILISATION, ENGINE, MEMORY_USED, XID, TEMPERATURE, CLOCK, POWER, TIME_TOO_HOT, *SLOWDOWNS, DOUBLE_BIT),
     *(SINGLE_BIT, REMAP_FAILED, REMAPPED, *REPAIRS_PENDING, LINK_RECOVERIES, PCIE_REPLAYS, LINK_ERRORS),
+    *(XID_COUNT, HEALTH),
 )
 _HOSTS = ("Hostname", "hostname", "exported_hostname", "kubernetes_node", "node", "nodename")
 _JOBS = ("hpc_job", "slurm_job_id", "jobid", "job_id")
@@ -48,6 +50,7 @@ class Series:
     share: float  # of the GPU
     source: str
     line: int
+    subject: str = ""  # the XID that it counts, or the error of its health check
 
     def cited(self, text: str) -> Location:
         return cite(self.source, self.line, f"{self.name} {text}")
@@ -103,7 +106,8 @@ class Metrics:
         slices = labels.get("GPU_I_PROFILE", "")[:1]
         share = int(slices) / 7 if slices.isdecimal() else 1.0
         columns = self._shared(times), self._shared(values)
-        series = Series(name, *columns, _holder(labels), labels.get("GPU_I_ID", ""), share, source, line)
+        subject = labels.get("xid") or labels.get("health_error_code", "")
+        series = Series(name, *columns, _holder(labels), labels.get("GPU_I_ID", ""), share, source, line, subject[:80])
         self.devices[key].series.setdefault(name, []).append(series)
         self.size += 40  # what the series itself takes
         if self.size > MAX_SAMPLES:

@@ -91,6 +91,7 @@ class KernelReader:
         self._booted: dict[str | None, float] = {}
         self._boot_time: float | None = None  # when the uptime was 0
         self._boots = 0
+        self._boot_lines: dict[str | None, int] = {}
         self.dropped = 0
         self.cues = [Cue(f"XID {code}", _XID_CUE % code, self._take_xid) for code in _FLOODING_XIDS]
         self.cues.append(Cue("XID", _XID_CUE % _OTHER_XIDS, self._take_xid))
@@ -115,7 +116,8 @@ class KernelReader:
         said, fields = parse(line.data), Pattern.of(signature.pattern).fields(line.data)
         (time, is_since_boot), role = _time_of(said), signature.role
         if role == "start":
-            self._boots += "Linux version" in said.text
+            if "Linux version" in said.text:
+                self._boots, self._boot_lines[said.host] = self._boots + 1, line.number
             self._booted[said.host] = time or 0
         elif role == "fact":
             self._host = fields.get("host", self._host)
@@ -166,6 +168,7 @@ class KernelReader:
         facts = {
             "process": ", ".join(list(burst.processes)[:5]),
             "lines": str(burst.lines) * (burst.lines > 1),
+            "then": "the node was rebooted" * (self._boot_lines.get(burst.host, 0) > lead.cited.line),
             "uptime": f"{burst.first:.0f} s" if burst.first is not None and first is None else "",
         }
         return Fault(

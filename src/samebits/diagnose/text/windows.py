@@ -75,8 +75,8 @@ def cleaned(data: bytes) -> bytes:
             data = pattern.sub(b"", data)
     if b"\xa0" in data:  # from a web page or a chat
         data = data.replace("\N{NO-BREAK SPACE}".encode(), b" ")
-    if b"\0" in data:  # what a crash or a truncation leaves in a file
-        data = data.replace(b"\0", b"\r")
+    if b"\0" in data:  # runs are what a crash leaves in a file, and single ones are UTF-16 that was appended
+        data = data.replace(b"\0\0", b"\r\r").replace(b"\0", b"")
     return data.replace(b"\r\n", b"\n") if b"\r" in data and b"\n" in data else data
 
 
