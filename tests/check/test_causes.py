@@ -10,8 +10,8 @@ from forked_job import forked_check
 
 from samebits.runs.reading import read_record
 
-UNSEEDED = "import random\nrng = random.Random()\ntrain(1, rng.random())\n"
-UNPINNABLE = "noise = open('/dev/urandom', 'rb').read(4)\ntrain(2, int.from_bytes(noise, 'big') / 2**32)"
+UNSEEDED = "import random\nrng = random.Random()\ntrain(1, 1 + rng.random())\n"
+UNPINNABLE = "noise = open('/dev/urandom', 'rb').read(4)\ntrain(2, 1 + int.from_bytes(noise, 'big') / 2**32)"
 
 
 def test_three_faults_give_three_findings(tmp_path):
@@ -22,9 +22,9 @@ def test_three_faults_give_three_findings(tmp_path):
         generator = torch.Generator().manual_seed(time.time_ns())
         print(time.time(), np.random.rand())
         train(1)
-        train(2, rng.normal())
-        train(2, int("".join(letters), 36) / 36**16)
-        train(2, torch.rand(1, generator=generator))
+        train(2, 1 + rng.random())
+        train(2, 1 + int("".join(letters), 36) / 36**16)
+        train(2, 1 + torch.rand(1, generator=generator))
     """
     write(tmp_path / "train.py", LOOP, script)
     report = check(tmp_path)
@@ -75,7 +75,7 @@ def test_a_time_limit_before_the_verdict_is_inconclusive(tmp_path):
 
 
 def test_pins_from_the_settings_make_it_same_in_two_launches(tmp_path):
-    write(tmp_path / "train.py", LOOP, UNSEEDED, "train(1, hash('salted') / 2**64)")
+    write(tmp_path / "train.py", LOOP, UNSEEDED, "train(1, 1 + hash('salted') / 2**64)")
     write(tmp_path / "pyproject.toml", '[tool.samebits]\npin = ["seed-python", "hash-seed"]')
     report = check(tmp_path)
     assert (report["verdict"], report["launches"], report["pins"]) == ("same", 2, ["seed-python", "hash-seed"])

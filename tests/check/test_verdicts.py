@@ -42,7 +42,7 @@ def test_a_read_of_fresh_memory_is_provoked_and_located(tmp_path):
 
 
 def test_the_users_own_settings_are_not_overridden(tmp_path):
-    script = "import os; assert os.environ['MALLOC_PERTURB_'] == '7'; train(2, hash('salted') / 2**64)"
+    script = "import os; assert os.environ['MALLOC_PERTURB_'] == '7'; train(2, 1 + hash('salted') / 2**64)"
     write(tmp_path / "train.py", LOOP, script)
     report = check(tmp_path, PYTHONHASHSEED="5", MALLOC_PERTURB_="7", options=["--runs", "3"])
     assert (report["verdict"], report["launches"], report["coverage"]["provoked"]) == (
@@ -61,7 +61,7 @@ def test_a_script_does_not_take_our_hash_seed_for_the_users(tmp_path):
 def test_a_batch_from_loader_workers_is_located_at_the_loop(tmp_path):
     script = """
         import os
-        def collate(_): return torch.tensor(os.getpid() / 1e7)
+        def collate(_): return torch.tensor(1 + os.getpid() / 1e5)
         for scale in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
             train(1, scale)
     """
