@@ -6,6 +6,9 @@ import enum
 import json
 from dataclasses import asdict, dataclass
 
+from .kernels import Candidate, Fault
+from .survey import SurveyedOp
+
 REPORT_FORMAT = 1
 EVENTS_FORMAT = 1  # those of a watch, which hold findings
 
@@ -160,6 +163,7 @@ class Finding:
     xids: tuple[int, ...] = ()
     gpus: tuple[Device, ...] = ()
     gpu_hours: float | None = None  # that were lost
+    fault: Fault | None = None  # of a judged kernel
 
 
 @dataclass(frozen=True)
@@ -216,6 +220,8 @@ class Report:
     caveat: str | None = None  # what a `same` leaves open
     job: Job | None = None
     tally: Tally | None = None
+    candidates: tuple[Candidate, ...] = ()
+    ops: tuple[SurveyedOp, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
