@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..intercept.callers import USER, kinds
 from ..model.platforms import Program, import_path
@@ -27,13 +27,20 @@ def identify(pins: Sequence[str]) -> Program:
     given = [value for _, value in _telling_options(sys.argv[1:]) if value.endswith(_CONFIGURATIONS)]
     files |= {f"configuration file {number}": file for number, file in enumerate(given, 1)}
     main = os.path.basename(loaded_files().get("__main__", ""))
-    sources = {}
-    for name in sorted(files, key=lambda name: (name != main, name))[:_MAX_SOURCES]:
-        with contextlib.suppress(OSError):
-            if os.path.isfile(files[name]) and os.path.getsize(files[name]) <= _MAX_SOURCE_BYTES:
-                with open(files[name], "rb") as file:
-                    sources[name] = _digest(file.read().replace(b"\r\n", b"\n"), 2)
+    names = sorted(files, key=lambda name: (name != main, name))[:_MAX_SOURCES]
+    sources = source_digests({name: files[name] for name in names})
     return Program(main, sources, arguments_digest(sys.argv[1:]), tuple(pins))
+
+
+def source_digests(files: Mapping[str, str]) -> dict[str, str]:
+    """Of those that can be read, under the same names."""
+    digests = {}
+    for name, path in files.items():
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path) and os.path.getsize(path) <= _MAX_SOURCE_BYTES:
+                with open(path, "rb") as file:
+                    digests[name] = _digest(file.read().replace(b"\r\n", b"\n"), 2)
+    return digests
 
 
 def loaded_files() -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..model.platforms import IMPORTS_SUFFIX, IMPORTS_VARIABLE, Platform
+from ..model.platforms import IMPORTS_SUFFIX, IMPORTS_VARIABLE, Platform, Program
 from ..model.records import Frame, encode_json
 from .battery import signature_of
 from .modules import Census
@@ -60,7 +60,7 @@ def install(detector: StepDetector) -> None:
     def sign(step: int, census: Census) -> None:
         if step == 1:  # of a forked child too
             with contextlib.suppress(Exception):
-                platform = _platform([weight for _, weight in census.weights], detector.plan.pins)
+                platform = platform_of([weight for _, weight in census.weights], identify(detector.plan.pins))
                 detector.writer.write(encode_json(Frame.PLATFORM, asdict(platform)))
 
     listed = 0
@@ -77,7 +77,8 @@ def install(detector: StepDetector) -> None:
         detector.on_step.append(list_imports)
 
 
-def _platform(weights: list[torch.Tensor], pins: tuple[str, ...]) -> Platform:
+def platform_of(weights: list[torch.Tensor], program: Program) -> Platform:
+    """Call it unobserved."""
     devices = {weight.device.type: weight.device for weight in weights if not weight.is_meta}
     versions: dict[str, Callable[[], object]] = {"python": lambda: sys.version.split()[0]}
     versions |= {"torch": lambda: torch.__version__, "libc": lambda: os.confstr("CS_GNU_LIBC_VERSION")}
@@ -105,7 +106,7 @@ def _platform(weights: list[torch.Tensor], pins: tuple[str, ...]) -> Platform:
         settings=_found(settings),
         variables={name: _plain(os.environ[name]) for name in _VARIABLES if name in os.environ},
         signature=signature,
-        program=identify(pins),
+        program=program,
     )
 
 

@@ -1,0 +1,1 @@
+"""The stored baselines behind the fixture `samebits_baseline`."""
