@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The version that CI tests. Any from 2.11 will do: make demo TORCH=torch
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
-KERNEL = src/samebits/fingerprints/kernel.c src/samebits/fingerprints/kernel_loops.h
+KERNEL = src/samebits/fingerprints/kernel.c src/samebits/fingerprints/kernel_loops.h src/samebits/pins/accumulation/ordered.c
 # More workers than two cores have, since a check waits between its runs.
 PYTEST = $(BIN)/pytest -n 3 --dist worksteal
 # Without bytecode, each import of torch takes several times as long.
@@ -28,6 +28,7 @@ lint: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/python benchmarks/fingerprint.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/accumulation.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/checkpoint_diff.py

@@ -276,6 +276,8 @@ def _kernels(evidence: Evidence, links: Links) -> Iterator[Suspect]:
             is_cudnn, is_attention = "convolution" in name or "cudnn" in name, "attention" in name
             doubts = {"deterministic-algorithms": -20, "cublas-workspace": 5, "cudnn": -25 if is_cudnn else 5}
             doubts["strict-algorithms"] = -25 if is_attention else 2 * _BLUNT
+        if name in ("aten.put", "aten.put_"):  # deterministic mode only warns of most of its forms
+            doubts["ordered-accumulation"] = _BLUNT
         # Another thread may have written to an input while the op read it.
         has_threads = any("Thread" in started.event.name for started in _seen(evidence, Source.WORKERS))
         is_evident = name.startswith("aten.") and not origin.doubtful and not has_threads

@@ -224,6 +224,15 @@ _CATALOGUE = (
         caution="tasks that wait for each other hang",
     ),
     Pin(
+        "ordered-accumulation",
+        "kernel",
+        "races between writes to one index, in `index_put_`, `put_` and the backward passes of `x[index]` and `take`",
+        "Replaces those kernels with [ones that write in the order of the indices](#indexed-writes), also in parallel.",
+        "Some microseconds for each indexed write. Large ones mostly become faster.",
+        'Call samebits.pin("ordered-accumulation") at the start, or remove the repeated indices.',
+        caution="every indexed write passes through Python, and Inductor does not fuse it",
+    ),
+    Pin(
         "one-thread",
         "threads",
         "races between the threads of a CPU kernel, and any dependence on their number",

@@ -37,6 +37,7 @@ _APPLIERS: dict[str, Callable[[], None]] = {
     "deterministic-algorithms": kernels.algorithms,
     "strict-algorithms": functools.partial(kernels.algorithms, strict=True),
     "nan-memory": functools.partial(kernels.algorithms, fill=True),
+    "ordered-accumulation": kernels.ordered_accumulation,
     "cudnn": kernels.cudnn,
 }
 _from_the_start: set[str] = set()

@@ -1,4 +1,4 @@
-"""Torch's own switches, held so that the program cannot turn them off."""
+"""Torch's own switches, held so that the program cannot turn them off, and kernels in place of its own."""
 
 from __future__ import annotations
 
@@ -15,6 +15,16 @@ def algorithms(*, strict: bool = False, fill: bool = False) -> None:
         torch_private.hold_deterministic_algorithms(strict, fill)
 
     when_imported("torch", hold)
+
+
+@functools.cache
+def ordered_accumulation() -> None:
+    def replace(_torch: object) -> None:
+        from .accumulation.kernels import install
+
+        install()
+
+    when_imported("torch", replace)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""The pin `ordered-accumulation`: indexed writes that land in the order of their indices, on any number of threads."""
