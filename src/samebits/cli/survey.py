@@ -1,0 +1,62 @@
+"""`samebits survey`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from typing import Any
+
+import click
+
+from ..checkpoint.needs import require_torch
+from ..model.pins import PINS_VARIABLE
+from ..model.wording import count
+from ..report.progress import ErrorStreamProgress
+from .output import report_options, require_html_folder, show
+from .settings import load_settings
+
+
+@click.command()
+@click.argument("filters", nargs=-1, metavar="[NAME]...")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+@click.option(
+    "--runs", type=click.IntRange(min=2), default=12, show_default=True, help="How often each op is repeated."
+)
+@click.option("--list", "only_list", is_flag=True, help="Name the ops, and run none.")
+@click.option("--quiet", is_flag=True, default=None, help="Show no progress.")
+@report_options
+def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **flags: Any) -> None:
+    """Run PyTorch's ops, forward and backward, and list those that vary between runs, thread counts or batch sizes.
+
+    Each NAME is a group such as norms, a part of an op's name, or a pattern such as 'conv?d'.
+
+    Exits with 0 if none was seen to vary, 1 if any was, and 3 if none was but some could not be run.
+    """
+    settings = load_settings(flags)
+    require_html_folder(settings.html)
+    require_torch("the survey")
+    from ..testing.survey import catalogue, reporting, running
+
+    groups = {group: list(ops) for group, ops in itertools.groupby(catalogue.select(filters), lambda op: op.group)}
+    if only_list:
+        click.echo("\n".join(f"{group:12} {op.name}" for group, ops in groups.items() for op in ops))
+        return
+    conditions, rows = running.conditions_for(device, runs), []
+    for number, (group, ops) in enumerate(groups.items(), 1):
+        if not settings.quiet:
+            ErrorStreamProgress().say(f"{group}: {count(len(ops), 'op')} (group {number} of {len(groups)})")
+        rows += running.survey(ops, conditions)
+    threads = [conditions.threads, *conditions.other_threads]
+    report = reporting.report_of(rows, running.describe(conditions), runs, threads, _notes(device))
+    show(report, settings.json, settings.html)
+    sys.exit(report.verdict.exit_status)
+
+
+def _notes(device: str) -> list[str]:
+    notes = []
+    if pins := os.environ.get(PINS_VARIABLE):
+        notes.append(f"These pins were in force: {pins}.")
+    if device == "cpu" and hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1:
+        notes.append("This process has one core, on which most races do not show.")
+    return notes

@@ -1,0 +1,1 @@
+"""`samebits survey`: which of PyTorch's ops vary on this machine."""
