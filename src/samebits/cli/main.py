@@ -20,9 +20,11 @@ _COMMANDS = {
     "diagnose": "Say from its logs why a job died, and what to do.",
     "diff": "Compare two records, or two checkpoints.",
     "export": "Write a checkpoint's weights to a safetensors file.",
+    "kernel": "Judge a kernel: is it deterministic, right, honest and fast?",
     "report": "Show a saved report again.",
     "run": "Run the real job, with a record or with pins.",
     "selftest": "Test this node's processors, memory, disk and GPUs before a job.",
+    "survey": "List PyTorch's ops whose bits vary on this machine.",
     "verify": "Find damage in the checkpoints of a Checkpointer.",
     "watch": "Run the real job, and see it through crashes, hangs and corruption.",
 }

@@ -53,6 +53,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     token_file: str | None = None
     idle_percent: Annotated[float, msgspec.Meta(gt=0)] = DEFAULT_IDLE_PERCENT
     idle_minutes: Annotated[float, msgspec.Meta(gt=0)] = DEFAULT_IDLE_MINUTES
+    require: str | tuple[str, ...] = ()
+    skip: str | tuple[str, ...] = ()
+    compile: bool = False
+    factor: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    memory: str | int | None = None
     keep: tuple[str, ...] = ()
     store: str = DEFAULT_NAME
     store_limit: str | int = DEFAULT_LIMIT_BYTES
@@ -65,7 +70,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
         return (self.signatures,) if isinstance(self.signatures, str) else self.signatures
 
     def open_store(self) -> Store:
-        return Store(Path(self.store).expanduser(), Path.cwd(), _bytes(str(self.store_limit)))
+        return Store(Path(self.store).expanduser(), Path.cwd(), parse_size(str(self.store_limit), "the store limit"))
 
 
 def load_settings(flags: dict[str, Any]) -> Settings:
@@ -92,8 +97,8 @@ def _from_file(path: Path) -> Settings:
         raise UsageError(f"[tool.samebits] in {path}: {error}. The keys are {keys}.") from None
 
 
-def _bytes(text: str) -> int:
+def parse_size(text: str, what: str) -> int:
     match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())
     if match is None:
-        raise UsageError(f"the store limit {text!r} is not a size, such as 500M or 2G")
+        raise UsageError(f"{what} {text!r} is not a size, such as 500M or 2G")
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))

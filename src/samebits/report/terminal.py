@@ -28,7 +28,7 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
         yield from _labelled("", "", report.drift.summary, width)
     shown = report.findings[:_TALLIED_FINDINGS] if report.tally else report.findings
     for number, finding in enumerate(shown, 1):
-        if report.verdict in (Verdict.DIFFERENT, Verdict.FAULTY):
+        if report.verdict in (Verdict.DIFFERENT, Verdict.FAULTY) or report.candidates:
             yield Text()
         yield from _finding(finding, f"{number}. " if len(report.findings) > 1 else "", width)
     if len(shown) < len(report.findings):
@@ -36,7 +36,7 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
     for change in changes(report):
         yield from (Text(), Text(CHANGE_TITLE, "bold"))
         yield from (Text(f"  {printable(line)}", _CHANGE_STYLES.get(line[:1], "")) for line in change)
-    if report.verdict in (Verdict.SAME, Verdict.HEALTHY) or report.job or report.tally:
+    if report.verdict in (Verdict.SAME, Verdict.HEALTHY) or report.job or report.tally or len(report.candidates) > 1:
         yield from _facts(coverage_facts(report), width)
         if caveat := report.caveat or (report.coverage and _SAME_ADVICE):
             yield Text()

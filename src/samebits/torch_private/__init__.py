@@ -45,6 +45,11 @@ def never_compile(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def sleep_on_gpu(cycles: int) -> None:
+    """Occupy the current stream."""
+    torch.cuda._sleep(cycles)
+
+
 # Tensors
 
 

@@ -1,0 +1,116 @@
+"""What the reference says about one case, asked no more often than a comparison needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ...model.kernels import FORWARD
+from .accuracy import Distance, default_factor, exact_distance, float_distance, real64, rms
+from .cases import Case
+from .float64 import in_float64, widened
+from .subjects import Around, CallError, Subject
+from .values import Results, Tensor, described, is_float, kept
+
+_FEW_ELEMENTS, _NUDGES_FOR_FEW = 256, 4
+_JOLTS = 4
+_FAR = 0.1  # of the result's size: then float64 computes something else, or the result is only rounding
+
+
+class Oracle:
+    def __init__(self, reference: Subject, case: Case, direction: str, factor: float | None = None) -> None:
+        self.case, self.direction, self.reference, self._factor = case, direction, reference, factor
+        self.results = reference.run(case, direction)
+        self._samples: dict[tuple[bool, float, int], Results] = {}
+
+    @functools.cached_property
+    def truth(self) -> Results:
+        """Those results that float64 gives. For the others, the reference's own must do."""
+        wide = self._sample(True, 0.0, 0)
+        return {name: wide[name] for name in self.results if name in wide and self._is_near(name, wide[name])}
+
+    def _is_near(self, name: str, wide: Tensor) -> bool:
+        own = self.results[name]
+        if not is_float(own) or not own.numel():
+            return True
+        ours, theirs = real64(own), real64(wide)
+        is_finite = ours.isfinite()
+        return rms((ours - theirs)[is_finite].nan_to_num(math.inf)) < _FAR * rms(ours[is_finite])
+
+    def distances(self, got: Results, is_narrowed: bool = False) -> Iterator[Distance]:
+        """For the results that both have, which must agree in form."""
+        for name in (name for name, result in self.results.items() if name in got and result.numel()):
+            distance = self._distance(name, got[name], is_narrowed, again=False)
+            yield self._distance(name, got[name], is_narrowed, again=True) if distance.mismatch else distance
+
+    def completed(self, got: Results) -> Results:
+        """With the arguments that only the reference has changed, as they were."""
+        given = self.case.tensors
+        return got | kept({name: given[name] for name in self.results if name in given and name not in got})
+
+    def accepts(self, got: Results) -> bool:
+        got, expected = self.completed(got), self.results
+        names = expected if self.direction == FORWARD else [name for name in expected if name in got]
+        if any(described(got.get(name)) != described(expected[name]) for name in names):
+            return False
+        return not any(distance.mismatch for distance in self.distances(got))
+
+    def _distance(self, name: str, got: Tensor, is_narrowed: bool, again: bool) -> Distance:
+        """A first look is cheap. Before a kernel is accused, a second one takes more samples."""
+        own, is_wide = self.results[name], name in self.truth
+        rounding = torch.finfo(self.case.precision).eps / 2
+        if is_float(own) and is_wide:
+            rounding = min(rounding, max(torch.finfo(own.dtype).eps, torch.finfo(torch.float32).eps) / 2)
+        if not is_wide or self.case.precision is torch.float64:
+            rounding *= 2  # less would be rounded away
+        dtype = own.dtype if is_float(own) else self.case.precision
+        factor = self._factor or default_factor(dtype, 0 if is_narrowed else self._terms(own))
+
+        def samples(size: float, seeds: range) -> list[Tensor]:
+            return [found[name] for seed in seeds if name in (found := self._sample(is_wide, size, seed))]
+
+        sizes = (factor * rounding, -factor * rounding) if again else ()
+        jolted = [result for size in sizes for result in samples(size, range(_JOLTS))]
+        if not is_float(own):
+            return exact_distance(name, got, [own, self.truth.get(name, own), *jolted])
+        nudged = samples(rounding, range(_NUDGES_FOR_FEW if again or own.numel() < _FEW_ELEMENTS else 1))
+        return float_distance(name, got, own, self.truth.get(name, own), nudged, jolted, factor)
+
+    def _terms(self, result: Tensor) -> int:
+        """The longest sum that the shapes suggest."""
+        tensors = [tensor for tensor in self.case.tensors.values() if not tensor.is_nested]
+        return max((max(tensor.numel() // result.numel(), *tensor.shape, 0) for tensor in tensors), default=0)
+
+    def _sample(self, is_wide: bool, size: float, seed: int) -> Results:
+        """With each measured value moved by up to `size` of itself. Empty if the reference refuses."""
+        key = is_wide, size, seed
+        if key not in self._samples:
+            generator = torch.Generator().manual_seed(seed)
+
+            def nudge(tensor: Tensor) -> Tensor:
+                if not size:
+                    return tensor
+                noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+                shift = noise.to(tensor.device, torch.float64).mul_(2 * size).sub_(size)
+                return torch.where(tensor.isfinite(), widened(tensor) + tensor * shift, tensor).to(tensor.dtype)
+
+            def change(name: str, tensor: Tensor) -> Tensor:
+                tensor = widened(tensor) if is_wide else tensor
+                return nudge(tensor) if name in self.case.measured else tensor
+
+            self._samples[key] = self._evaluate(self.case.derived(change), is_wide, nudge)
+        return self._samples[key]
+
+    def _evaluate(self, case: Case, is_wide: bool, nudge: Callable[[Tensor], Tensor]) -> Results:
+        precision = self.case.precision
+        around: Around = functools.partial(in_float64, precision) if is_wide else contextlib.nullcontext
+        try:
+            found = self.reference.run(case, self.direction, around, nudge=nudge, precision=precision)
+        except CallError:
+            return {}
+        own = self.results
+        return {name: result for name, result in found.items() if name in own and result.shape == own[name].shape}
