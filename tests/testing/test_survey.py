@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import command_line
 import pytest
 import torch
 from click.testing import CliRunner
@@ -74,6 +75,12 @@ def test_a_race_that_shows_late_is_not_blamed_on_threads_or_batches():
         (row,) = surveyed(lambda x, calls=calls, late=late: x + (next(calls) == late))
         assert varies(row) == (True, None, None)
         assert row.deterministic_mode is None  # it never came again, so no cure is claimed
+
+
+def test_a_race_that_repeats_itself_for_long_is_not_blamed_on_threads():
+    calls = itertools.count()
+    (row,) = surveyed(lambda x: x + (torch.get_num_threads() == 3 and not is_held() and next(calls) < 50))
+    assert varies(row) == (True, None, None)
 
 
 def test_directions_are_kept_apart():
@@ -186,8 +193,8 @@ def test_the_catalogue_runs_with_defined_results_and_independent_rows(group):
 
 
 @pytest.mark.slow
-def test_the_whole_survey_blames_only_indexed_writes_for_races():
-    found = json.loads(survey("--json").stdout)["ops"]
+def test_the_whole_survey_blames_only_indexed_writes_for_races(tmp_path):
+    found = json.loads(command_line.samebits(tmp_path, "survey", "--json").stdout)["ops"]
     assert not [row for row in found if row["error"]]
     assert {row["group"] for row in found if row["varies_between_runs"]} <= {"indexing"}
 

@@ -36,6 +36,8 @@ def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **
     settings = load_settings(flags)
     require_html_folder(settings.html)
     require_torch("the survey")
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # else a thread spins while the one it waits for has no core
     from ..testing.survey import catalogue, reporting, running
 
     groups = {group: list(ops) for group, ops in itertools.groupby(catalogue.select(filters), lambda op: op.group)}

@@ -25,7 +25,7 @@ def _plain(name: str) -> str:
 
 def _covers(conditions: str, variant: str, direction: str, device_type: str) -> bool:
     devices = re.findall("CPU|CUDA", conditions)
-    if devices and device_type.upper() not in devices:
+    if (devices and device_type.upper() not in devices) or ("sparse" in conditions and "sparse" not in variant):
         return False
     if direction != BACKWARD and re.search(r"differentiate|requires\s+grad", conditions):
         return False

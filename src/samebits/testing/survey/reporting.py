@@ -30,7 +30,8 @@ def report_of(
     if failed:
         names = first_few([f"{row.name} {row.direction}" for row in failed], 6)
         notes = [*notes, f"Could not be run: {names}. The first said: {failed[0].error}"]
-    if refused := [row.name for row in rows if row.deterministic_mode == RAISES and not row.varies_between_runs]:
+    racing = {row.name for row in rows if row.varies_between_runs}
+    if refused := [row.name for row in rows if row.deterministic_mode == RAISES and row.name not in racing]:
         notes = [*notes, f"Not seen to race, but deterministic mode raises: {', '.join(dict.fromkeys(refused))}."]
     if findings:
         summary = f"{_ops([row for row in rows if row.varies])} of {count(surveyed, 'op')} varied, with {setting}."
