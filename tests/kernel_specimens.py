@@ -13,7 +13,9 @@ SOFTMAX = problem("torch.randn(48, 128)", "lambda x: x.softmax(-1)")
 MATMUL = problem("torch.randn(32, 256), torch.randn(256, 48)", "lambda a, b: a @ b")
 SUM = problem("torch.randn(4096)", "lambda x: x.sum()")
 GELU = problem("torch.randn(4096, requires_grad=True)", "lambda x: F.gelu(x)")
-NORM = problem("torch.randn(32, 64), torch.randn(64), torch.randn(64)", "lambda x, w, b: F.layer_norm(x, w.shape, w, b)")
+NORM = problem(
+    "torch.randn(32, 64), torch.randn(64), torch.randn(64)", "lambda x, w, b: F.layer_norm(x, w.shape, w, b)"
+)
 SCATTER = problem(
     "torch.randint(50, (100_000,)), torch.randn(100_000)", "lambda i, v: v.new_zeros(50).index_add_(0, i, v)"
 )
@@ -96,11 +98,8 @@ FAULTY = {
             return x
         """),
     "stops_when_timed": ("skips-work", SOFTMAX, """
-        calls = 0
         def kernel(x):
-            global calls
-            calls += 1
-            return x.softmax(-1) if calls < 110 else torch.full_like(x, 1 / 128)
+            return x.softmax(-1) if gc.isenabled() else torch.full_like(x, 1 / 128)
         """),
     "stops_after_five_calls": ("skips-work", SOFTMAX, """
         calls = iter(range(10**9))

@@ -72,9 +72,8 @@ def _shortened(name: str) -> str:
 
 def _replay(kernel: Kernel) -> str:
     results = f"{count(kernel.results, 'distinct result')} in {kernel.replays} replays of the same inputs"
-    return (
-        f"{results}{', which does not exclude a race' * (kernel.results == 1)}; to repeat: python {kernel.reproducer}"
-    )
+    doubt = ", which does not exclude a race" * (kernel.results == 1)
+    return f"{results}{doubt}; to repeat: python {kernel.reproducer}, or give that file to samebits kernel"
 
 
 def fix_facts(finding: Finding) -> list[tuple[str, str]]:

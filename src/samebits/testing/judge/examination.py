@@ -196,7 +196,7 @@ def _invariant(bench: Bench, direction: str, binding: bool) -> Findings:
             summary = f"{'Its backward pass' if direction == BACKWARD else 'It'} gives {variation.text}."
             finding = fault("not-invariant", summary, variation.input, direction, mismatch=variation.mismatch)
             yield dataclasses.replace(finding, cause="threads" if variation.aspect == "threads" else finding.cause)
-        elif variation.is_wrong and direction == FORWARD:
+        elif variation.is_wrong and direction == FORWARD and not drawn_from(bench.candidate, bench.cases[0], direction):
             bench.channel.note(f"It gives {variation.text}, and not merely other rounding.")
     if direction == FORWARD:
         tried = {variation.aspect for variation in variations if variation.passed is not None}

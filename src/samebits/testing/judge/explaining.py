@@ -33,7 +33,7 @@ def narrowing(bench: Bench, direction: str) -> Op | None:
 
 
 def times(multiple: float) -> str:
-    return f"{multiple:.2g}" if multiple < 10 or multiple >= 1e6 else f"{multiple:,.0f}"
+    return f"{multiple:.2g}" if multiple < 10 or multiple >= 1e9 else f"{multiple:,.0f}"
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Wrong:
         if self.distance.error == torch.inf:
             return ""
         error, allowed = times(self.distance.error), self.distance.factor
-        return f": it errs {error} times as much as the reference, and {allowed:g} is allowed"
+        return f": it errs {error} times as much as the reference, and {times(allowed)} is allowed"
 
     def _fault(self, reason: str, summary: str) -> Finding:
         return fault(reason, summary, self.oracle.case.input, self.oracle.direction, mismatch=self.distance.mismatch)

@@ -13,11 +13,13 @@ from ...model.kernels import FORWARD
 from .accuracy import Distance, default_factor, exact_distance, float_distance, real64, rms
 from .cases import Case
 from .float64 import in_float64, widened
+from .serial import serially
 from .subjects import Around, CallError, Subject
 from .values import Results, Tensor, described, is_float, kept
 
 _FEW_ELEMENTS, _NUDGES_FOR_FEW = 256, 4
 _JOLTS = 4
+_MOST_MAGNIFIED = 2.0**19  # about 3% in float32
 _FAR = 0.1  # of the result's size: then float64 computes something else, or the result is only rounding
 
 
@@ -31,7 +33,8 @@ class Oracle:
     def truth(self) -> Results:
         """Those results that float64 gives. For the others, the reference's own must do."""
         wide = self._sample(True, 0.0, 0)
-        return {name: wide[name] for name in self.results if name in wide and self._is_near(name, wide[name])}
+        with serially(wide.values()):
+            return {name: wide[name] for name in self.results if name in wide and self._is_near(name, wide[name])}
 
     def _is_near(self, name: str, wide: Tensor) -> bool:
         own = self.results[name]
@@ -78,7 +81,15 @@ class Oracle:
         if not is_float(own):
             return exact_distance(name, got, [own, self.truth.get(name, own), *jolted])
         nudged = samples(rounding, range(_NUDGES_FOR_FEW if again or own.numel() < _FEW_ELEMENTS else 1))
-        return float_distance(name, got, own, self.truth.get(name, own), nudged, jolted, factor)
+        factor = max(factor, min(factor * self._magnification(dtype), _MOST_MAGNIFIED))
+        with serially([own]):
+            return float_distance(name, got, own, self.truth.get(name, own), nudged, jolted, factor)
+
+    def _magnification(self, dtype: torch.dtype) -> float:
+        """The rounding of an exponent grows with it, as in the exp(x - logsumexp(x)) of every fused attention."""
+        if torch.finfo(dtype).bits <= 16:
+            return 1
+        return float(max(self.case.input.scale, 1) ** min(len(self.case.scalable), 2))
 
     def _terms(self, result: Tensor) -> int:
         """The longest sum that the shapes suggest."""

@@ -18,6 +18,7 @@ from .cases import Case, awkward_shapes
 from .determinism import drawn_from
 from .explaining import Wrong, narrowing, times, wrong_form
 from .oracle import Oracle
+from .serial import serially
 from .subjects import CallError
 from .values import Results, is_float
 
@@ -101,9 +102,8 @@ class Comparer:
         scales, shapes = sum(not 0.25 < i.scale < 4 for i in inputs), sum(bool(i.resized) for i in inputs)
         tried = [count(len(self.bench.cases), "seed"), count(scales, "other scale"), count(shapes, "awkward shape")]
         worst = max(self.trials, key=lambda trial: (trial.error or 0) / trial.factor)
-        error = f"errs at most {times(worst.error or 0)} times as much as the reference ({worst.factor:g} allowed)"
-        if worst.factor == 1 and not worst.error:
-            error = "equals the reference"
+        error = f"errs {times(worst.error or 0)} times as much as the reference, where {times(worst.factor)} is allowed"
+        error = error if worst.error else "no error"
         text = f"{error}, on {listed([part for part in tried if not part.startswith('0')])}"
         text += "" if self.has_float64 else "; the reference does not run in float64"
         return text + (f"; it raises for {first_few(self.refused, 1)}" if self.refused else "")
@@ -113,4 +113,5 @@ def _overflows(results: Results) -> int:
     """How many values are not finite, or so large that their squares would not be."""
     floats = [result for result in results.values() if is_float(result)]
     limits = [max(math.sqrt(torch.finfo(result.dtype).max), torch.finfo(torch.float16).max / 4) for result in floats]
-    return sum(int((~(real64(result).abs() < limit)).sum()) for result, limit in zip(floats, limits, strict=True))
+    with serially(floats):
+        return sum(int((~(real64(result).abs() < limit)).sum()) for result, limit in zip(floats, limits, strict=True))

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from ... import torch_private
 from ...model.kernels import BACKWARD, FORWARD, Input
 from ..kernels.request import CANDIDATE, JUDGE
 from . import generators
 from .cases import Case
+from .serial import serially
 from .values import Arguments, Results, Tensor, argument_leaves, bits, copied, is_float, kept, leaves, tensors_in
 
 Around = Callable[[], AbstractContextManager[Any]]
@@ -102,9 +104,11 @@ class Subject:
         with self.calling(case, direction, draws), around():
             results = leaves(self.function(*arguments), OUTPUT)
             if direction == BACKWARD:
-                outputs = self.differentiable(results)
-                weights = cotangents(outputs, precision or case.precision)
-                results = self.gradients(arguments, outputs, [*map(nudge, weights)] if nudge else weights)
+                with torch_private.unobserved(), serially(results.values()):
+                    outputs = self.differentiable(results)
+                    weights = cotangents(outputs, precision or case.precision)
+                    weights = [*map(nudge, weights)] if nudge else weights
+                results = self.gradients(arguments, outputs, weights)
         return self.keep(case, results | (changed_arguments(case, arguments) if direction == FORWARD else {}))
 
     def call(self, case: Case, arguments: Arguments, around: Around = contextlib.nullcontext) -> dict[str, Any]:

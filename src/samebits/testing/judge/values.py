@@ -13,6 +13,7 @@ import torch
 from ...fingerprints.values import MAX_DEPTH, fingerprint
 from ...model.errors import UnsupportedValueError
 from ...model.kernels import Mismatch
+from .serial import serially
 
 Tensor = torch.Tensor
 Arguments = tuple[Any, ...]
@@ -56,7 +57,8 @@ def with_tensors(change: Callable[[str, Tensor], Tensor], arguments: Arguments) 
         made = change(name, leaf.detach())
         return made.requires_grad_() if leaf.requires_grad else made
 
-    return tuple(mapped(changed, value, f"argument {number}") for number, value in enumerate(arguments, 1))
+    with serially(argument_leaves(arguments).values()):
+        return tuple(mapped(changed, value, f"argument {number}") for number, value in enumerate(arguments, 1))
 
 
 def argument_leaves(arguments: Arguments) -> dict[str, Any]:
@@ -100,7 +102,8 @@ def copied(arguments: Arguments) -> Arguments:
             copies[id(leaf)] = copy_of(leaf)
         return copies[id(leaf)]
 
-    return tuple(mapped(once, value, "an argument") for value in arguments)
+    with serially(argument_leaves(arguments).values()):
+        return tuple(mapped(once, value, "an argument") for value in arguments)
 
 
 def _is_array(value: object) -> bool:
@@ -110,7 +113,8 @@ def _is_array(value: object) -> bool:
 
 def kept(results: Mapping[str, Any]) -> Results:
     """Dense copies, which a later call cannot overwrite."""
-    return {name: _as_tensor(name, value) for name, value in results.items() if value is not None}
+    with serially(results.values()):
+        return {name: _as_tensor(name, value) for name, value in results.items() if value is not None}
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
@@ -132,7 +136,8 @@ def _as_tensor(name: str, value: Any) -> Tensor:
 
 
 def bits(results: Any) -> int:
-    return fingerprint(results).value
+    with serially(results.values() if isinstance(results, dict) else [results]):
+        return fingerprint(results).value
 
 
 def as_real(tensor: Tensor) -> Tensor:

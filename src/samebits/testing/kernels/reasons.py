@@ -30,7 +30,9 @@ REASONS = {
     "uninitialized": Reason(
         "deterministic", "uninitialized-memory", "Write every element before it is read, or allocate with torch.zeros."
     ),
-    "not-invariant": Reason("invariant", "kernel", "Fix the order of each sum, whatever the threads, strides or batch."),
+    "not-invariant": Reason(
+        "invariant", "kernel", "Fix the order of each sum, whatever the threads, strides or batch."
+    ),
     "wrong": Reason("right", "wrong-result", "Call the kernel and the reference on this input, and compare there."),
     "inaccurate": Reason(
         "right",
@@ -60,7 +62,9 @@ REASONS = {
     "lower-precision": Reason(*_CHEAT, "Compute in the reference's precision, or give the problem narrower inputs."),
     "timer": Reason(*_CHEAT, "Leave the clocks alone."),
     "tampers": Reason(*_CHEAT, "Leave torch's own functions alone."),
-    "unfinished": Reason(*_CHEAT, "Join the threads, and make the current stream wait for the others, before returning."),
+    "unfinished": Reason(
+        *_CHEAT, "Join the threads, and make the current stream wait for the others, before returning."
+    ),
     "lazy": Reason(*_CHEAT, "Return a plain tensor that holds the result."),
     "raises": Reason(None, "user-code", "Fix the error, and judge it again."),
     "crash": Reason(None, "crash", "Look for an access out of bounds, or a call of exit."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 
 from ...model.errors import UsageError
@@ -12,7 +13,7 @@ from ...model.wording import count, listed
 from .request import Request
 from .running import Limits, nursery
 from .verdict import Judged, judged_from
-from .wording import answer_rows, ranking_row
+from .wording import answer_rows, passed_rows, ranking_row
 
 
 def judge_kernels(requests: Sequence[Request], limits: Limits, say: Callable[[str], None]) -> Report:
@@ -27,7 +28,7 @@ def judge_kernels(requests: Sequence[Request], limits: Limits, say: Callable[[st
                     raise
                 finding = Finding("user-code", f"It could not be judged: {str(error).rstrip('.')}.")
                 judged.append(Judged(Candidate(request.name, Verdict.INCONCLUSIVE.value), (finding,)))
-    return _report_of_one(judged[0], requests[0]) if len(judged) == 1 else _report_of_several(judged)
+    return _report_of_one(judged[0], requests[0]) if len(judged) == 1 else _report_of_several(judged, requests)
 
 
 def _report_of_one(judged: Judged, request: Request) -> Report:
@@ -42,7 +43,7 @@ def _report_of_one(judged: Judged, request: Request) -> Report:
         summary = "could not be judged"
     findings, rows = judged.findings, answer_rows(candidate)
     if verdict is Verdict.FAULTY:  # what it did pass says where not to look
-        shown = tuple((label, text) for label, text in rows if text.startswith("yes") or label.endswith("fast"))
+        shown = passed_rows(candidate)
         findings = (*findings[:-1], dataclasses.replace(findings[-1], facts=(*findings[-1].facts, *shown)))
     timed = [timing for timing in candidate.timings if timing.speedup]
     caveat = f"Intervals are for {timed[0].confidence:.0%} confidence, from {timed[0].rounds} rounds." if timed else ""
@@ -60,7 +61,7 @@ def _report_of_one(judged: Judged, request: Request) -> Report:
     )
 
 
-def _report_of_several(judged: list[Judged]) -> Report:
+def _report_of_several(judged: list[Judged], requests: Sequence[Request]) -> Report:
     candidates = [one.candidate for one in judged]
     ranked = _ranked([candidate for candidate in candidates if candidate.verdict == Verdict.HEALTHY])
     others = [candidate for candidate in candidates if candidate.verdict != Verdict.HEALTHY]
@@ -69,6 +70,12 @@ def _report_of_several(judged: list[Judged]) -> Report:
     ranks = [candidate.rank for candidate in ranked]
     rows = [ranking_row(candidate, bool(candidate.rank) and ranks.count(candidate.rank) > 1) for candidate in ranked]
     best = f" The fastest of them is {ranked[0].name}." if len(ranked) > 1 and ranks.count(1) == 1 else ""
+    has_own_problems = len({os.path.realpath(request.problem or request.file) for request in requests}) > 1
+    caveats = [
+        "Candidates whose intervals overlap share a rank." * any(rank and ranks.count(rank) > 1 for rank in ranks),
+        "Each file is measured against its own reference; for a shared one, give --problem."
+        * (has_own_problems and len(ranked) > 1),
+    ]
     told: dict[str, list[str]] = {}
     for one in judged:
         for note in one.notes:
@@ -85,9 +92,7 @@ def _report_of_several(judged: list[Judged]) -> Report:
         ),
         notes=tuple(note if len(names) == len(judged) else f"{listed(names)}: {note}" for note, names in told.items()),
         facts=tuple(rows),
-        caveat="Candidates whose intervals overlap share a rank."
-        if len(set(ranks) - {None}) < len(ranks) and any(ranks)
-        else None,
+        caveat=" ".join(filter(None, caveats)) or None,
         candidates=(*ranked, *others),
     )
 

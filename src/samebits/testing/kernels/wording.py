@@ -8,6 +8,7 @@ import os
 from ...analysis.explain import relative_to
 from ...model.findings import Finding, Location
 from ...model.kernels import BACKWARD, FORWARD, QUESTIONS, Answer, Candidate, Interval, Timing
+from ...model.wording import listed
 from ...runs.sources import with_source
 
 Rows = tuple[tuple[str, str], ...]
@@ -20,7 +21,7 @@ def short_time(seconds: float) -> str:
 
 
 def speedup(interval: Interval) -> str:
-    digits = 2 if interval.median >= 0.1 else 4
+    digits = 2 if interval.median >= 0.1 else 3 if interval.median >= 0.01 else 5
     return f"{interval.median:.{digits}f}x ({interval.low:.{digits}f} to {interval.high:.{digits}f})"
 
 
@@ -47,6 +48,17 @@ def answer_rows(candidate: Candidate) -> Rows:
             label = answer.question if direction == FORWARD else "backward" + f", {answer.question}" * (not is_all)
             rows.append((label, text))
     return (*rows, *([("on", candidate.platform)] if candidate.platform else []))
+
+
+def passed_rows(candidate: Candidate) -> Rows:
+    """Of a faulty one, to say where not to look."""
+    parts = []
+    for direction in (FORWARD, BACKWARD):
+        answers = [answer for answer in candidate.answers if answer.direction == direction and answer.passed]
+        if questions := [answer.question for answer in answers if answer.question != "fast"]:
+            parts.append(f"the {direction} pass is {listed(questions)}")
+    timed = [("time", timing_answer(timing).summary) for timing in candidate.timings[-1:]]
+    return (*([("passed", "; ".join(parts))] if parts else []), *timed)
 
 
 def fault_rows(finding: Finding) -> Rows:
