@@ -71,12 +71,12 @@ def agrees_with_torch(target, indices, values, accumulate, counts):
     ("before", "sizes", "after", "count"),
     [
         ((), (7,), (), 100_001),  # on one thread
-        ((), (150_001,), (), 100_001),  # cut between rows
+        ((), (1_100_001,), (), 100_001),  # cut between rows
         ((), (5,), (33,), 3001),
         ((), (3,), (515,), 301),  # between columns
         ((), (3,), (257,), 701),  # both
         ((3,), (9,), (2,), 30_001),  # in front of the index
-        ((), (401, 403), (), 100_001),
+        ((), (1051, 1053), (), 100_001),
     ],
 )
 def test_every_way_to_share_the_work_gives_the_serial_bits(before, sizes, after, count, accumulate):
@@ -118,7 +118,7 @@ def test_nothing_is_written_if_an_index_is_out_of_range(bad):
 
 @needs_library
 def test_all_threads_flush_denormals_if_the_caller_does():
-    target, index, values = torch.zeros(200_000), torch.arange(200_000), torch.full((200_000,), 1e-40)
+    target, index, values = torch.zeros(4000, 256), torch.arange(4000), torch.full((4000, 256), 1e-40)
     with threads(2):
         target.add_(0)  # the threads exist already
         if not torch.set_flush_denormal(True):
@@ -268,7 +268,7 @@ import samebits, torch
 samebits.pin("ordered-accumulation")
 
 def inputs():
-    return torch.randn(150_000), torch.randint(150_000, (200_000,)), torch.randn(200_000)
+    return torch.randn(1_100_000), torch.randint(1_100_000, (200_000,)), torch.randn(200_000)
 
 def accumulate(table, index, values):
     return table.index_put((index,), values, accumulate=True)[index]

@@ -15,7 +15,7 @@ enum {
     AHEAD = 24,               /* rows between a prefetch and its use */
     TILE = 128,               /* columns are cut at multiples of this, so no cut changes which are left to a loop's tail */
     WIDE = 32,                /* from here on, a row's work outweighs the sifting of its index */
-    CACHED_BYTES = 512 << 10, /* one thread is fastest for narrow rows in a target below this */
+    CACHED_BYTES = 4 << 20,   /* one thread is fastest for narrow rows in a target up to this */
     WORK_PER_THREAD = 32 << 10,
 };
 
