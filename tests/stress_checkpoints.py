@@ -7,7 +7,6 @@ import collections
 import contextlib
 import itertools
 import logging
-import multiprocessing
 import os
 import random
 import shutil
@@ -205,9 +204,6 @@ def damage_checkpoints(root, damages, chance):
 
 def main(kills=200, damages=200, seed=0):
     warnings.simplefilter("ignore")
-    multiprocessing.set_forkserver_preload(
-        ["torch._dynamo", "samebits.checkpoint.checkpointer", "numpy.random", "pytest"]
-    )
     with tempfile.TemporaryDirectory() as root:
         for stress, times in ((kill_saves, kills), (damage_checkpoints, damages)):
             outcomes = stress(Path(root), times, random.Random(seed))

@@ -60,13 +60,13 @@ def test_a_script_does_not_take_our_hash_seed_for_the_users(tmp_path):
 
 def test_a_batch_from_loader_workers_is_located_at_the_loop(tmp_path):
     script = """
-        import os
+        import os; from torch.utils.data import DataLoader
         def collate(_): return torch.tensor(1 + os.getpid() / 1e5)
-        for scale in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
+        for scale in DataLoader(range(9), num_workers=1, collate_fn=collate, multiprocessing_context="fork"):
             train(1, scale)
     """
     write(tmp_path / "train.py", LOOP, script)
-    finding = check(tmp_path, options=LOCATE)["findings"][0]
+    finding = forked_check(tmp_path, max_launches=4)["findings"][0]
     assert (finding["origin"], finding["step"], finding["locations"][0]["line"]) == ("loader-batch", 1, 11)
 
 
@@ -89,14 +89,14 @@ def test_tasks_that_a_pool_hands_out_in_another_order_are_no_difference(tmp_path
         barrier = multiprocessing.get_context("fork").Barrier(2)
         def fold(number):
             barrier.wait()
-            (worker,) = multiprocessing.current_process()._identity
+            worker = multiprocessing.current_process()._identity[-1]
             swapped = number >= 2 and "run-2" in sys.argv[1]  # as if the other worker had been quicker
             train(2, 1 + (worker + swapped) % 2)
         with multiprocessing.get_context("fork").Pool(2) as pool:
             pool.map(fold, range(4), chunksize=1)
     """
     write(tmp_path / "train.py", LOOP, script)
-    report = check(tmp_path, sys.executable, "train.py", "{out}")
+    report = forked_check(tmp_path, "{out}")
     assert (report["verdict"], "pool" in report["findings"][0]["summary"]) == ("inconclusive", True)
 
 

@@ -89,12 +89,19 @@ def on_ranks(folder, shape, *placements):
         assert process.exitcode == 0
 
 
-if __name__ == "__main__":
+def save_sharded():
     on_ranks(Path(sys.argv[1], "rows"), (3,), Shard(0))
     on_ranks(Path(sys.argv[1], "columns"), (2,), Shard(1))
     on_ranks(Path(sys.argv[1], "grid"), (2, 2), Shard(0), Shard(1))
     on_ranks(Path(sys.argv[1], "replicas"), (2,), Replicate())
+
+
+def save_trained():
     for save in (with_trainer, with_accelerate, with_lightning):
         for name, seed in (("a", 0), ("b", 0), ("c", 1)):
             torch.manual_seed(seed)
             save(Path(sys.argv[1], save.__name__.removeprefix("with_"), name))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[2]]()

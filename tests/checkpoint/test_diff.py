@@ -9,8 +9,6 @@ import math
 import pathlib
 import pickle
 import random
-import subprocess
-import sys
 import tracemalloc
 import zipfile
 
@@ -18,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from command_line import samebits
+from forked_saves import save_in_fork
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
@@ -281,20 +280,9 @@ def test_a_large_tensor_is_not_read_at_once(saved, tmp_path):
     assert (entry.elements, entry.ulps, peak < first.nbytes / 4) == (2, 8, True)
 
 
-def test_the_real_frameworks(tmp_path):
-    """One test, since importing them takes seconds."""
-    script = pathlib.Path(__file__).with_name("save_with_frameworks.py")
-    result = subprocess.run([sys.executable, script, tmp_path], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    for place, weight, has_bookkeeping in [
-        ("trainer/{}/checkpoint-2", "model.linear.weight", True),
-        ("accelerate/{}", "model.linear.weight", False),
-        ("lightning/{}/last.ckpt", "state_dict.model.linear.weight", True),
-    ]:
-        first, equal, other = (tmp_path / place.format(name) for name in "abc")
-        report = diff(first, equal)
-        assert (report.verdict, len(report.notes)) == ("same", has_bookkeeping)
-        assert entries(diff(first, other))[weight].elements == 4
+def test_real_sharded_checkpoints(tmp_path):
+    """Those of the real frameworks are compared in tests/frameworks, which has them loaded."""
+    save_in_fork("save_sharded", tmp_path)
 
     weights = {"wide": torch.arange(35.0).reshape(5, 7), "short": torch.arange(6.0).reshape(2, 3).bfloat16()}
     torch.save(weights, tmp_path / "weights")

@@ -1,5 +1,6 @@
 """The guarantees on the real libraries. Their jobs are forked, since importing one takes ten seconds."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 import pytest
 from command_line import check
 from forked_job import forked_check, preloaded
+from forked_saves import save_in_fork
+
+from samebits.checkpoint.diff import diff_checkpoints
 
 SCRIPTS = Path(__file__).parent / "scripts"
 RESUME_WITH = ["--resume", "{checkpoint}"]
@@ -33,6 +37,7 @@ def test_the_trainer_resumes_exactly_with_a_plain_collator(tmp_path):
     assert (report["verdict"], report["summary"].count("after step")) == ("same", 2)
 
 
+@pytest.mark.slow
 def test_the_trainer_differs_with_a_random_collator_in_mid_epoch_only(tmp_path):
     report = resume(tmp_path, "trainer.py", "--random-collator")
     assert "(in mid-epoch), the job differs at step 4" in report["summary"]
@@ -62,6 +67,7 @@ def test_accelerate_loses_a_scheduler_that_it_was_not_given(tmp_path):
     assert "register_for_checkpointing" in finding["advice"]
 
 
+@pytest.mark.slow
 def test_accelerate_resumes_a_compiled_model_exactly(tmp_path):
     assert resume(tmp_path, "accelerated.py", "--compile")["verdict"] == "same"
 
@@ -84,6 +90,21 @@ def test_a_record_holds_and_a_change_is_traced_to_the_users_line(tmp_path, scrip
         "findings"
     ]
     assert (finding["cause"], marks(finding)[0]) == ("code-change", mark)
+
+
+def test_their_checkpoints_are_compared_by_content(tmp_path):
+    save_in_fork("save_trained", tmp_path)
+    for place, weight, has_bookkeeping in [
+        ("trainer/{}/checkpoint-2", "model.linear.weight", True),
+        ("accelerate/{}", "model.linear.weight", False),
+        ("lightning/{}/last.ckpt", "state_dict.model.linear.weight", True),
+    ]:
+        first, *others = (str(tmp_path / place.format(name)) for name in "abc")
+        equal, other = (diff_checkpoints(first, second, ()) for second in others)
+        for report in (equal, other):
+            json.loads(report.to_json(), parse_constant=pytest.fail)  # NaN and Infinity are not JSON
+        assert (equal.verdict, len(equal.notes)) == ("same", has_bookkeeping)
+        assert {entry.name: entry for finding in other.findings for entry in finding.entries}[weight].elements == 4
 
 
 @pytest.mark.slow

@@ -153,9 +153,22 @@ def test_a_run_that_counts_its_steps_anew_differs(tmp_path):
     assert "trains on beyond step 8" in resume(tmp_path, max_launches=3)["summary"]
 
 
+# Making one of torch's optimizers imports its compiler, which doubles the time of a real launch.
+PLAIN_SGD = """
+class PlainSGD:
+    def __init__(self, weights, rate): self.weights, self.rate = list(weights), rate
+    def zero_grad(self):
+        for weight in self.weights: weight.grad = None
+    def step(self):
+        for weight in self.weights: weight.data -= self.rate * weight.grad
+"""
+
+
 def test_the_users_files_are_put_back_after_a_stop_and_its_resumes_and_after_a_kill(tmp_path):
     hang = "if first and os.environ.get('HANG'): open('hung', 'w').close(); threading.Event().wait()"
     script(tmp_path, f"{LOAD}\n{hang}", f"{SAVE}; open('best', 'w').write(str(step))")
+    source = (tmp_path / "train.py").read_text().replace("torch.optim.SGD", "PlainSGD")
+    write(tmp_path / "train.py", PLAIN_SGD, source)
     write(tmp_path / "best", "the user's")
     before = snapshot(tmp_path)
     process = start_check(tmp_path, sys.executable, "train.py", ".", options=RESUME, HANG="1")
