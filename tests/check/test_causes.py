@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import pytest
 from command_line import LOOP, check, samebits, start_check, wait_until, write
 from forked_job import forked_check
 
@@ -37,6 +38,7 @@ def test_three_faults_give_three_findings(tmp_path):
     assert (report["drift"]["step"], report["drift"]["weights"] > 0) == (7, True)
 
 
+@pytest.mark.slow
 def test_what_no_pin_removes_is_unknown_and_nothing_is_proved(tmp_path):
     write(tmp_path / "train.py", LOOP, UNSEEDED, UNPINNABLE)
     first, second = check(tmp_path)["findings"]

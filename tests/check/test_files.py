@@ -116,7 +116,9 @@ def server(tmp_path):
         running.shutdown()
 
 
-@both_guards
+@pytest.mark.parametrize(
+    "use_seccomp", [pytest.param("1", id="keeper", marks=pytest.mark.slow), pytest.param("0", id="probe")]
+)
 def test_downloads_happen_once_and_nothing_else_stays(project, server, use_seccomp):
     url, requests = server
     script = f"""

@@ -65,6 +65,7 @@ def test_a_command_that_leaves_our_reach_is_not_started(tmp_path, program, advic
     assert advice in report["findings"][0]["advice"]
 
 
+@pytest.mark.slow
 def test_spawned_workers_without_a_process_group(tmp_path):
     script = """
         def work(index):

@@ -60,6 +60,7 @@ def test_the_self_check_rejects_a_wrong_kernel(interpreted, monkeypatch):
     assert torch.equal(kernel([piece]), right([piece]))
 
 
+@pytest.mark.slow
 def test_it_compiles_for_gpus(tmp_path):
     code = """
 import triton

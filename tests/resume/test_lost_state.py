@@ -5,6 +5,7 @@ import textwrap
 import pytest
 from command_line import write
 from forked_job import forked_check
+from forked_ranks import slow_but
 
 SETUP = """
 import os, random, sys, numpy, torch
@@ -117,7 +118,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+# Another fault in CI has the cause of each of these.
+LIKE_OTHERS = ("a private generator", "an average that never reaches the loss")
+
+
+@pytest.mark.parametrize("name", slow_but(FAULTS.keys() - LIKE_OTHERS, FAULTS))
 def test_lost_state_is_named_and_proved(tmp_path, name):
     source, (cause, holder, keys, step) = FAULTS[name]
     report = resume(tmp_path, source)

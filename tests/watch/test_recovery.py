@@ -58,6 +58,7 @@ def test_the_kernel_log_and_a_sites_signatures_explain_incidents(tmp_path, ranks
     assert watched.findings[0]["xids"] == [119] and watched.status == 0
 
 
+@pytest.mark.slow
 def test_faults_during_a_save_and_during_the_recovery(tmp_path, ranks):
     write_job(tmp_path, save=WAITED)
     drills = ["--inject", "kill,rank=2,step=10,during=save", "--inject", "kill,rank=0,during=restore"]
@@ -107,6 +108,7 @@ def test_a_resume_that_is_not_exact_is_told(tmp_path, ranks):
     assert "did not match" in watched.report["summary"] and "--guarantee resume" in watched.findings[0]["advice"]
 
 
+@pytest.mark.slow
 def test_a_job_without_checkpoints_that_has_exited_0_is_redone(tmp_path, ranks):
     before = "if (step, rank) == (20, 1) and once():\n    flip(net[0].weight)"
     write_job(tmp_path, setup=WRAP + "done = 0", before=before, save="", end="")
@@ -126,7 +128,8 @@ def test_a_bit_that_flips_between_a_step_and_its_save_costs_no_sound_checkpoint(
     assert watched.final == undisturbed(tmp_path, ranks(3))
 
 
-@pytest.mark.parametrize(("size", "rank"), [(3, 0), *(pytest.param(n, n - 1, marks=pytest.mark.slow) for n in (2, 3))])
+@pytest.mark.parametrize(("size", "rank"), [(3, 0), (2, 1), (3, 2)])
+@pytest.mark.slow
 def test_a_bit_that_flips_in_the_first_step_is_told_from_replicas_that_never_agreed(tmp_path, ranks, size, rank):
     write_job(tmp_path, save=WAITED)
     watched = watch(tmp_path, ranks(size), "--inject", f"flip,rank={rank},step=1")
@@ -250,9 +253,10 @@ def test_an_evaluation_that_outlasts_the_timeout_is_no_hang(tmp_path, ranks):
     ("fault", "evidence"),
     [
         ("os.kill(os.getpid(), signal.SIGSTOP)", "SIGSTOP"),
-        pytest.param("dist.barrier()", "rank 1 in barrier", marks=pytest.mark.slow),
+        ("dist.barrier()", "rank 1 in barrier"),
     ],
 )
+@pytest.mark.slow
 def test_proof_of_a_hang_does_not_wait_for_the_timeout(tmp_path, ranks, fault, evidence):
     write_job(tmp_path, before=f"if (step, rank) == (7, 1) and once():\n    {fault}", save=WAITED)
     watched = watch(tmp_path, ranks(3))
