@@ -281,5 +281,6 @@ def reference(table, index, values):
 @pytest.mark.slow
 def test_the_kernel_harness_finds_it_healthy(tmp_path):
     write(tmp_path / "pinned.py", KERNEL)
-    result = samebits(tmp_path, "kernel", "pinned.py:accumulate", "--require", "invariant,backward", "--json")
+    required = "threads,layout,backward"  # not batch: rows with the same index are meant to affect each other
+    result = samebits(tmp_path, "kernel", "pinned.py:accumulate", "--require", required, "--json")
     assert json.loads(result.stdout)["verdict"] == "healthy", result.stdout
