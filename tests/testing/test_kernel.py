@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from command_line import samebits, write
-from kernel_specimens import FAULTY, HEAD, HONEST, MATMUL, SUM, write_specimen
+from kernel_specimens import FAULTY, HEAD, HONEST, MATMUL, SUM, problem, write_specimen
 
 from samebits.testing.kernels.reasons import REASONS
 
@@ -169,7 +169,10 @@ def test_invariance_is_reported_and_fails_a_kernel_only_where_it_is_required(tmp
     assert "on 3 threads" in answers(candidates(report)["by_threads"])["invariant"]["summary"]
     assert "other bits for a row alone" in answers(candidates(report)["by_batch"])["invariant"]["summary"]
     assert "not merely other rounding" in report["notes"][0] and "SIGABRT" in report["notes"][1]
-    found = faults(judge(tmp_path, *arguments[:-1], "--require", "threads,batch"))
+    rare_collisions = "torch.randn(9999), torch.randint(9999, (2000,)), torch.randn(2000) / 20"
+    scatter = problem(rare_collisions, "lambda table, i, v: table.index_add(0, i, v)[i]")
+    write(tmp_path / "rows_meet.py", HEAD, scatter, "kernel = reference")
+    found = faults(judge(tmp_path, *arguments[:-1], "rows_meet.py", "--require", "threads,batch"))
     assert {name: finding["cause"] for name, finding in found.items()} == {
         "by_threads": "threads",
         "by_batch": "kernel",

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...model.findings import Finding
+from ... import torch_private
+from ...model.findings import Finding, Fix
 from ...model.kernels import BACKWARD
 from ...model.wording import count
 from ..kernels.reasons import fault
@@ -24,7 +26,8 @@ USUAL_GARBAGE = 0x4B  # as a float32, 13 million
 _OTHER_GARBAGE = (0x00, 0xFF)  # zeros; NaN or -1
 _CONFIRMING_ORDER = (0, 1, 1, 0, 0, 0, 1, 0, 1, 1)  # without a period that a counter in the kernel could share
 _FEWEST_REPEATS, _MOST_REPEATS, _REPEATING_SECONDS = 3, 25, 0.5
-_FURTHER_REPEATS = 10
+_FURTHER_REPEATS, _CURING_REPEATS = 10, 25
+_CLEAR_RACE = 5  # distinct results; a rarer race could seem cured by luck
 _GENERATORS = {"rng-torch": "torch's", "rng-numpy": "NumPy's", "rng-python": "Python's"}
 
 
@@ -89,7 +92,17 @@ class Repeater:
         distinct = len({*later, *map(bits, pair)})
         summary = f"{self._what} gave {distinct} results in {len(later) + 2} calls with the same inputs{condition}."
         finding = fault("varies", summary, self.case.input, self.direction, mismatch=mismatch)
-        return blaming(finding, op, "the first op that differs")
+        finding = blaming(finding, op, "the first op that differs")
+        if op is None or distinct < _CLEAR_RACE or not self._agrees_in_deterministic_mode():
+            return finding
+        agreed = f"With torch.use_deterministic_algorithms(True), {_CURING_REPEATS} calls of {_CURING_REPEATS} agree."
+        fix = Fix(agreed, ("deterministic-algorithms",), proved=True, runs=_CURING_REPEATS)
+        return dataclasses.replace(finding, fix=fix, advice="Switch that on, or do without this op.")
+
+    def _agrees_in_deterministic_mode(self) -> bool:
+        with contextlib.suppress(CallError), torch_private.deterministic_algorithms():
+            return len({bits(self.run()) for _ in range(_CURING_REPEATS)}) == 1
+        return False
 
     def with_garbage(self) -> Finding | None:
         usual = self.run(USUAL_GARBAGE)

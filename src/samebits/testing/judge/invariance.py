@@ -89,9 +89,9 @@ class Varier:
         parts = (slice(0, 1), slice(size - 1, size), slice(0, size // 2 + 1))
         for batched in (names, names[:1]):
             with contextlib.suppress(CallError):
-                _, alone, among = self._rows(self.bench.reference or self._candidate, batched, parts[1])
-                if alone and not _is_far(alone, among):  # so the rows do not depend on each other
-                    break
+                tried = (self._rows(self.bench.reference or self._candidate, batched, rows) for rows in parts)
+                if all(alone and _is_only_rounded(alone, among) for _, alone, among in tried):
+                    break  # so the rows do not depend on each other
         else:
             return None
         for rows in parts:
@@ -142,6 +142,18 @@ def _is_far(got: Results, usual: Results) -> bool:
         return rms(values - expected) > _NEAR * rms(expected)
 
     return any(is_far(got.get(name), result) for name, result in usual.items())
+
+
+def _is_only_rounded(got: Results, usual: Results) -> bool:
+    """In every element: rows that meet only here and there, as in a scatter, are not independent."""
+    if _is_far(got, usual):
+        return False
+    for name, result in usual.items():
+        values, expected = (real64(tensor).nan_to_num(0, 0, 0) for tensor in (got[name], result))
+        share = torch.finfo(result.dtype).eps ** 0.5 if is_float(result) else 0
+        if result.numel() and (values - expected).abs().max() > share * expected.abs().max():
+            return False
+    return True
 
 
 def _only_plain(change: Callable[[Tensor], Tensor]) -> Callable[[str, Tensor], Tensor]:

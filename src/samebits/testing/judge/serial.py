@@ -1,4 +1,4 @@
-"""Keeps the judge's own arithmetic on small tensors to one thread. On a busy machine each parallel op waits its turn."""
+"""Keeps the judge's own arithmetic on small tensors to one thread. On a busy machine, parallel ops queue."""
 
 from __future__ import annotations
 
