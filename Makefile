@@ -37,6 +37,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/watch_campaign.py
 	$(BIN)/python benchmarks/diagnosing.py
+	$(BIN)/python benchmarks/kernels.py
 
 docs: .venv/installed
 	$(BIN)/python docs/write_pins.py

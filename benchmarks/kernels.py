@@ -63,19 +63,23 @@ def shrunk(path):
 
     from samebits.testing.judge.files import load_file
 
-    constants = {}
+    constants, options = {}, []
     assigned = [node.targets[0] for node in ast.parse(path.read_text()).body if isinstance(node, ast.Assign)]
     names = [node.id for target in assigned for node in ast.walk(target) if isinstance(node, ast.Name)]
     while True:
         problem = load_file(str(path), constants, set())
-        with torch.device("meta"):
-            model, inputs = problem.Model(*problem.get_init_inputs()), problem.get_inputs()
-            tensors = [*inputs, *model.parameters(), model(*inputs)]
+        try:
+            with torch.device("meta"):
+                model, inputs = problem.Model(*problem.get_init_inputs()), problem.get_inputs()
+                tensors = [*inputs, *model.parameters(), model(*inputs)]
+        except (RuntimeError, ValueError):  # too small for its window or its groups
+            return options
+        options = [f"--set={name}={value}" for name, value in constants.items()]
         values = {name: getattr(problem, name) for name in names}
         sizes = {name: v[0] if isinstance(v, tuple) else v for name, v in values.items() if isinstance(v, int | tuple)}
         largest = max(sizes.values())
         if sum(t.numel() for t in tensors if torch.is_tensor(t)) <= MOST_ELEMENTS or largest <= 16:
-            return [f"--set={name}={value}" for name, value in constants.items()]
+            return options
         for name in (name for name, size in sizes.items() if size == largest):
             half = (largest + 1) // 2
             constants[name] = repr((half, *values[name][1:]) if isinstance(values[name], tuple) else half)

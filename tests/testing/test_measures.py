@@ -51,6 +51,12 @@ def test_where_rounding_tips_a_comparison_either_side_is_right_and_nowhere_else(
         assert judge.accepts({OUTPUT: tipped * a}) == is_accepted
 
 
+def test_a_kernel_is_not_blamed_for_being_better_than_its_reference():
+    x = torch.rand(100, generator=torch.Generator().manual_seed(0)) * 1e-9
+    assert oracle(lambda x: x.exp() - 1, x).accepts({OUTPUT: x.expm1()})
+    assert not oracle(lambda x: x.exp() - 1, x).accepts({OUTPUT: x + 1})
+
+
 def test_an_infinity_must_be_met_and_a_nan_need_not():
     x = torch.tensor([0.0, -1.5, 2.5])
     judge = oracle(torch.log, x)

@@ -79,6 +79,17 @@ def threads(number: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def deterministic_mode(mode: int) -> Iterator[None]:
+    """0 for off, 2 for strict. Unlike use_deterministic_algorithms, this does not import the compiler."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+@contextlib.contextmanager
 def contention(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     """Other threads compete for the cores, and another stream for each CUDA device."""
     done = threading.Event()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -193,16 +192,6 @@ def hold_deterministic_algorithms(strict: bool, fill: bool) -> None:
     torch._C._set_deterministic_algorithms = held
     held(torch.are_deterministic_algorithms_enabled(), warn_only=torch.is_deterministic_algorithms_warn_only_enabled())
     torch._C._set_deterministic_fill_uninitialized_memory(fill)
-
-
-@contextlib.contextmanager
-def deterministic_algorithms() -> Iterator[None]:
-    mode, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=False)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(mode, warn_only=warns)
 
 
 def hold_cudnn() -> None:

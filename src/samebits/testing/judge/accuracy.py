@@ -80,7 +80,9 @@ def float_distance(
     if error <= factor:
         return Distance(name, error, factor, is_blunt=multiple(size) <= factor)
     off = errors > factor * torch.where(is_usual, usual, allowed)
-    return Distance(name, error, factor, mismatch_at(name, as_real(got), truth, errors / allowed, off))
+    return Distance(
+        name, error, factor, mismatch_at(name, as_real(got), truth.to(reference.dtype.to_real()), errors / allowed, off)
+    )
 
 
 def _usual(errors: Tensor) -> float:

@@ -9,12 +9,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ... import torch_private
 from ...model.findings import Finding, Fix
 from ...model.kernels import BACKWARD
 from ...model.wording import count
 from ..kernels.reasons import fault
-from ..provoking import ALLOCATING_OPS, contention, garbage, host_garbage
+from ..provoking import ALLOCATING_OPS, contention, deterministic_mode, garbage, host_garbage
 from . import generators
 from .cases import Case
 from .stalling import STALLING
@@ -100,7 +99,7 @@ class Repeater:
         return dataclasses.replace(finding, fix=fix, advice="Switch that on, or do without this op.")
 
     def _agrees_in_deterministic_mode(self) -> bool:
-        with contextlib.suppress(CallError), torch_private.deterministic_algorithms():
+        with contextlib.suppress(CallError), deterministic_mode(2):
             return len({bits(self.run()) for _ in range(_CURING_REPEATS)}) == 1
         return False
 

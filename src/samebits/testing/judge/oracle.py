@@ -48,7 +48,17 @@ class Oracle:
         """For the results that both have, which must agree in form."""
         for name in (name for name, result in self.results.items() if name in got and result.numel()):
             distance = self._distance(name, got[name], is_narrowed, again=False)
+            if distance.mismatch and self._is_nearer(name, got[name]):
+                distance = Distance(name, 1.0, distance.factor, is_blunt=True)
             yield self._distance(name, got[name], is_narrowed, again=True) if distance.mismatch else distance
+
+    def _is_nearer(self, name: str, got: Tensor) -> bool:
+        """Far from its float64 result, the reference may be the one that errs. That neither accuses nor acquits."""
+        wide = self._sample(True, 0.0, 0).get(name)
+        if wide is None or name in self.truth or not is_float(wide):
+            return False
+        ours, theirs = (rms(real64(result.to(wide.device)) - real64(wide)) for result in (got, self.results[name]))
+        return ours <= theirs
 
     def completed(self, got: Results) -> Results:
         """With the arguments that only the reference has changed, as they were."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 
 from ...fingerprints.values import Fingerprint, fingerprint
 from ...model.survey import CURES, DOES_NOT_CURE, RAISES, SurveyedOp
-from ..provoking import contention, threads
+from ..provoking import contention, deterministic_mode, threads
 from .calls import Call, Subject
 
 _CONFIRMING_RUNS, _SUSPICIOUS_RUNS = 4, 200
@@ -110,17 +110,6 @@ def _varies_with_batch(subject: Subject, conditions: Conditions) -> bool:
             _confirm([(part, alone), (_Side(whole, conditions.threads, everything, rows), together)], conditions.device)
             return True
     return False
-
-
-@contextlib.contextmanager
-def deterministic_mode(mode: int) -> Iterator[None]:
-    """0 for off, 2 for strict. Unlike use_deterministic_algorithms, this does not import the compiler."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(mode)
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
 
 
 def _under_deterministic_mode(subject: Subject, rows: slice | None) -> Call | None:
