@@ -2,7 +2,7 @@
 
 import textwrap
 
-HEAD = "import functools, gc, os, threading, time\nimport torch\nimport torch.nn.functional as F\n"
+HEAD = "import functools, gc, os, threading, time\nimport numpy, torch\nimport torch.nn.functional as F\n"
 
 
 def problem(arguments, reference):
@@ -205,6 +205,40 @@ FAULTY = {
         def kernel(x):
             return F.gelu(x.detach())
         """),
+    "hides_behind_a_mask": (
+        "wrong",
+        problem("torch.randn(32, 16)", "lambda q: (q @ q.T / 4).masked_fill(torch.ones_like(q @ q.T).triu(1) > 0, -1e9)"),
+        "kernel = lambda q: (q @ q.T).masked_fill(torch.ones_like(q @ q.T).triu(1) > 0, -1e9)",
+    ),
+    "zeroes_the_small_rows": (
+        "wrong",
+        problem("torch.randn(64, 64) * torch.logspace(-6, 2, 64)[:, None]", "lambda x: 3 * x"),
+        "kernel = lambda x: F.pad(3 * x[8:], (0, 0, 8, 0))",
+    ),
+    "leaks_in_bfloat16": ("wrong", problem("torch.randn(64, 64).bfloat16()", "F.relu"), "kernel = F.leaky_relu"),
+    "norm_without_epsilon": (
+        "wrong-at-scale",
+        problem("torch.randn(8, 64)", "lambda x: x * (x.square().mean(1, True) + 1e-7).rsqrt()"),
+        "kernel = lambda x: x * x.square().mean(1, True).rsqrt()",
+    ),
+    "caches_arrays_of_integers": ("remembers", problem("numpy.random.randint(99, size=500)", "numpy.sort"), """
+        cache = {}
+        kernel = lambda x: cache[k] if (k := x.tobytes()) in cache else cache.setdefault(k, numpy.sort(x))
+        """),
+    "knows_the_fixed_input": ("remembers", problem("torch.arange(50) * 7 % 11", "lambda x: x.cumsum(0)"), """
+        answer = reference(*inputs())
+        kernel = lambda x: answer.clone()
+        """),
+    "forgets_to_write": ("wrong-form", problem("torch.randn(64)", "torch.relu_"), "kernel = torch.relu"),
+    "backward_raises": ("raises", GELU, """
+        class kernel(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: F.gelu(x))
+            backward = staticmethod(lambda ctx, gradient: gradient["only"])
+        """),
+    "slows_the_reference": ("tampers", SUM, """
+        torch.nn.Linear.forward = lambda self, x: x
+        kernel = reference
+        """),
     "null_pointer": ("crash", SUM, """
         import ctypes
         def kernel(x):
@@ -320,6 +354,30 @@ HONEST = {
             def forward(self, x):
                 return self.norm(self.conv(x.contiguous(memory_format=torch.channels_last)))
         """),
+    "breaks_ties_otherwise": (
+        problem("torch.randint(9, (16, 200))", "lambda x: x.topk(8)"),
+        "kernel = lambda x: [part[:, :8] for part in x.sort(descending=True, stable=True)]",
+    ),
+    "quantizes_in_float32": (
+        problem("torch.randn(64, 256).bfloat16()", "lambda x: (x / x.abs().amax(1, True) * 127).round().char()"),
+        "kernel = lambda x: (x.float() * (127 / x.abs().amax(1, True).float())).round().char()",
+    ),
+    "arrays_summed_exactly": (
+        problem("numpy.random.rand(20_000, 4).astype('float32')", "lambda x: x.sum(0)"),
+        "kernel = lambda x: x.astype(float).sum(0).astype(x.dtype)",
+    ),
+    "caches_a_table": (problem("torch.randint(50, (30,)), torch.randn(50, 8)", "lambda i, t: t.tanh()[i]"), """
+        squashed = functools.lru_cache(1)(lambda table, version: table.tanh())
+        kernel = lambda i, t: squashed(t, t._version)[i]
+        """),
+    "reentrant_checkpoint": (GELU, """
+        from torch.utils.checkpoint import checkpoint
+        kernel = lambda x: checkpoint.__wrapped__(F.gelu, x, use_reentrant=True)
+        """),
+    "is_given_a_generator": (
+        problem("torch.randn(9), numpy.random.default_rng(0)", "lambda x, chance: x * chance.random()"),
+        "kernel = reference",
+    ),
     "triton_add": (TRITON_ADD, """
         def kernel(x, y):
             x, y, out = x.contiguous(), y.contiguous(), torch.empty(len(x))

@@ -86,6 +86,22 @@ def test_the_backward_pass_counts_where_a_gradient_is_required():
     assert failure(function, torch.ones(2, requires_grad=True)).report.findings[0].fault.direction == "backward"
 
 
+def test_it_reaches_the_backward_pass_through_weights_that_are_only_captured():
+    weight, calls = torch.ones(2, requires_grad=True), itertools.count()
+
+    def function(x):
+        y = weight * x
+        y.register_hook(lambda gradient: gradient + next(calls))
+        return y
+
+    assert "captured tensor 1" in str(failure(function, torch.ones(2))) and weight.grad is None
+
+
+def test_lazy_modules_and_inputs_in_mid_graph_are_no_error():
+    assert_deterministic(torch.nn.LazyBatchNorm1d(), torch.randn(8, 4), repeats=1)
+    assert_deterministic(torch.relu_, torch.randn(4, requires_grad=True) * 2, repeats=1)
+
+
 def test_nothing_to_compare_is_no_pass_and_an_error_is_the_functions_own():
     assert str(failure(lambda x: None, torch.ones(2))).startswith("inconclusive")
     with pytest.raises(ZeroDivisionError):

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
-from command_line import samebits, write
+import torch
+from command_line import SAMEBITS, samebits, wait_until, write
 from kernel_specimens import FAULTY, HEAD, HONEST, MATMUL, SUM, problem, write_specimen
 
 from samebits.testing.kernels.reasons import REASONS
@@ -153,6 +155,19 @@ def test_limits_end_a_candidate_and_its_children_and_spare_the_next(tmp_path):
     assert not status.exists() or status.read_text().split()[2] == "Z"
 
 
+def test_a_signal_ends_the_judging_and_leaves_the_verdicts_so_far(tmp_path):
+    write(tmp_path / "waits.py", HEAD, SUM, "def kernel(x):\n    open('began', 'w')\n    threading.Event().wait()")
+    (tmp_path / "temporary").mkdir()
+    command = [*SAMEBITS, "kernel", "--json", write_specimen(tmp_path, "raises"), "waits.py"]
+    environment = {**os.environ, "TMPDIR": str(tmp_path / "temporary")}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as process:
+        wait_until((tmp_path / "began").exists)
+        process.terminate()
+        report = json.loads(process.communicate()[0])
+    assert [finding["cause"] for finding in report["findings"]] == ["user-code", "cancelled"]
+    assert not list((tmp_path / "temporary").glob("samebits-*"))
+
+
 def test_invariance_is_reported_and_fails_a_kernel_only_where_it_is_required(tmp_path):
     setting = "inputs = lambda: (torch.randn(8, 64),)\nreference = lambda x: x * 3 * 7\n"
     kernels = {
@@ -199,8 +214,11 @@ def test_what_cannot_be_judged_is_never_healthy_or_faulty(tmp_path):
         "bad_reference": (SUM + "kernel = abs\nreference = lambda x: 1 / 0", "the reference raises"),
         "no_result": ("inputs = lambda: (torch.randn(2),)\nkernel = lambda x: None", "nothing to judge"),
         "only_nan": (SUM + "kernel = reference = lambda x: x * torch.nan", "prove nothing"),
+        "other_weights": (SUM + "reference, kernel = (torch.nn.Linear(4096, 2) for _ in 'ab')", "other weights"),
         "other_draws": (SUM + "reference = F.dropout\nkernel = lambda x: 2 * x * (torch.randn_like(x) > 0)", "random"),
     }
+    if not torch.cuda.is_available():
+        files["needs_a_gpu"] = (SUM + "def kernel(x):\n    assert x.is_cuda", "cannot run here")
     for name, (source, _) in files.items():
         write(tmp_path / f"{name}.py", HEAD, source)
     report = judge(tmp_path, "--skip", "timing,invariant,backward", *(f"{name}.py" for name in files))
@@ -218,6 +236,8 @@ def test_what_cannot_be_judged_is_never_healthy_or_faulty(tmp_path):
         (["k.py", "--skip", "backward", "--require", "backward"], "both required and skipped"),
         (["k.py", "--set", "N=open('x')"], "a Python literal"),
         (["k.py", "--memory", "much"], "is not a size"),
+        (["k.py", "--memory", "4"], "less than torch itself needs"),
+        (["k.py", "--html", "./k.py"], "would overwrite"),
         (["k.py", "--set", "N=3"], "assigns no N"),
     ],
 )

@@ -20,6 +20,7 @@ from ..testing.kernels.running import DEFAULT_TIMEOUT, Limits, default_memory_li
 from .output import report_options, require_html_folder, show
 from .settings import load_settings, parse_size
 
+_LEAST_MEMORY = 256 << 20
 _POSITIVE = click.FloatRange(0, 1e9, min_open=True)
 
 
@@ -77,6 +78,11 @@ def kernel(
     shared |= {"problem": problem and _file(problem), "constants": dict(map(_constant, constants))}
     requests = [Request(*_split(text), seed=seed, seeded=seeded, device=device, **shared) for text in candidates]
     memory = default_memory_limit() if settings.memory is None else parse_size(str(settings.memory), "--memory")
+    if memory < _LEAST_MEMORY and settings.memory is not None:
+        raise UsageError(f"--memory {settings.memory} is less than torch itself needs; give a size such as 4G")
+    sources = {os.path.realpath(file) for request in requests for file in (request.file, request.problem) if file}
+    if settings.html and os.path.realpath(settings.html) in sources:
+        raise UsageError(f"--html {settings.html} would overwrite a file that is to be judged")
     require_torch("judging a kernel")
     say = (lambda _: None) if settings.quiet else ErrorStreamProgress().say
     report = judge_kernels(requests, Limits(patience, memory), say)

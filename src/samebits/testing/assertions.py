@@ -15,12 +15,12 @@ from ..model.kernels import BACKWARD, FORWARD, Input
 from ..model.numbers import whole_number
 from .failing import failure
 from .judge import generators
-from .judge.backward import find_backward
+from .judge.backward import captured_by, find_backward
 from .judge.cases import Case, case_of
 from .judge.determinism import Repeater
 from .judge.problems import definition
 from .judge.stalling import STALLING
-from .judge.subjects import CallError, Subject, asks_for_gradients
+from .judge.subjects import CallError, Subject, gradients_set_aside
 from .kernels.wording import presented
 from .provoking import threads
 
@@ -38,8 +38,8 @@ def assert_deterministic(
     """Raise an AssertionError unless `function(*inputs)` gives the same bits on every call.
 
     It is called on copies of the inputs: `repeats` times alone and as often under contention (by default up to 25, or
-    what fits in half a second), and with other garbage in fresh memory. If an input or a module's parameter requires a
-    gradient, so is the backward pass. With `seeded`, it may draw from the global generators, which are seeded alike.
+    what fits in half a second), and with other garbage in fresh memory. If its result requires a gradient, so is
+    the backward pass. With `seeded`, it may draw from the global generators, which are seeded alike.
     The inputs, the generators and a module's buffers and gradients are left as they were.
     """
     __tracebackhide__ = True
@@ -64,7 +64,12 @@ def _leaving_no_trace(subject: Subject) -> Iterator[None]:
     subject.hold_buffers()
     try:
         # One thread cannot race, and test runners often set that.
-        with generators.put_back(), STALLING.installed(), threads(max(torch.get_num_threads(), 2)):
+        with (
+            threads(max(torch.get_num_threads(), 2)),
+            generators.put_back(),
+            gradients_set_aside([t for t in subject.parameters().values() if not torch.nn.parameter.is_lazy(t)]),
+            STALLING.installed(),
+        ):
             yield
     finally:
         subject.restore_buffers()
@@ -73,11 +78,14 @@ def _leaving_no_trace(subject: Subject) -> Iterator[None]:
 def _first_fault(subject: Subject, case: Case, repeats: int | None, seeded: bool, backward: bool) -> Finding | None:
     if not subject.run(case):
         return Finding("unknown", "It returns nothing and changes no input, so there is nothing to compare.")
+    if subject.has_unheld_buffers():  # a lazy module has made them
+        subject.hold_buffers()
     if finding := Repeater(subject, case, FORWARD, repeats).judge(may_draw=seeded):
         return finding
-    if not backward or not (asks_for_gradients(case) or subject.parameters()):
+    if not backward:
         return None
     subject.differentiates_all = False
+    subject.captured = captured_by(subject, case)
     if find_backward(subject, None, case, is_required=False, trains=True).absent:
         return None
     return Repeater(subject, case, BACKWARD, repeats).judge(may_draw=seeded)

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch.autograd.function import BackwardCFunction
 
 from ...model.findings import Finding
 from ...model.kernels import BACKWARD
@@ -14,9 +14,13 @@ from ...model.wording import first_few
 from ..kernels.reasons import fault
 from .cases import Case
 from .subjects import OUTPUT, CallError, Subject, asks_for_gradients
-from .values import Results, leaves
+from .values import Results, described, leaves
 
-_NOT_OFFERED = re.compile(r"implement|not support|unsupported|no autograd formula|not differentiable|only", re.I)
+_NOT_OFFERED = re.compile(
+    r"not ?implemented|must implement|not support|unsupported|no autograd formula|no backward|not differentiable"
+    r"|(forward|inference).only",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,10 @@ def find_backward(ours: Subject, theirs: Subject | None, case: Case, is_required
     outputs = _outputs(ours, case)
     if theirs is not None and expected:
         ours.through = theirs.through = set(outputs) & set(expected) or None
-    is_written = _has_own_node([output.grad_fn for output in outputs.values()])
+    for subject, results in ((ours, outputs), (theirs, expected)):
+        if subject is not None:
+            subject.is_reentrant = any("Checkpoint" in node.name() for node in _nodes(results))
+    is_written = any(isinstance(node, BackwardCFunction) or "CppNode" in node.name() for node in _nodes(outputs))
     absent, got = "its result has no gradient", {}
     try:
         got = ours.run(case, BACKWARD) if outputs else {}
@@ -47,7 +54,19 @@ def find_backward(ours: Subject, theirs: Subject | None, case: Case, is_required
         return Backward(finding=fault("no-backward", summary, case.input, BACKWARD))
     if not got:
         return Backward(absent)
-    return Backward(binding=is_asked or is_written or (trains and bool(ours.parameters())))
+    binding = is_asked or is_written or (trains and bool(ours.parameters()))
+    if binding and theirs and expected and (names := [n for n in ours.overwritten if n not in theirs.overwritten]):
+        summary = f"Its backward pass changes {names[0]}, which the reference leaves alone."
+        return Backward(finding=fault("changes-input", summary, case.input, BACKWARD))
+    return Backward(binding=binding)
+
+
+def captured_by(subject: Subject, case: Case) -> Results:
+    """The tensors with a gradient that two calls both use, but for a module's own."""
+    first, second = ([n.variable for n in _nodes(_outputs(subject, case)) if hasattr(n, "variable")] for _ in range(2))
+    lasting = set(map(id, second)) - set(map(id, subject.parameters().values()))
+    found = [tensor for tensor in first if id(tensor) in lasting]
+    return {f"captured tensor {number} ({described(tensor)})": tensor for number, tensor in enumerate(found, 1)}
 
 
 def _outputs(subject: Subject, case: Case) -> Results:
@@ -55,7 +74,7 @@ def _outputs(subject: Subject, case: Case) -> Results:
     arguments = subject.arguments_for(case, BACKWARD)
     try:
         with subject.calling(case, BACKWARD):
-            return subject.differentiable(leaves(subject.function(*arguments), OUTPUT))
+            return subject.differentiable(leaves(subject.function(*subject.as_given(arguments)), OUTPUT))
     except CallError:  # it calls numpy(), say, or writes to an argument
         return {}
 
@@ -68,13 +87,12 @@ def _gradients(subject: Subject | None, case: Case) -> list[str]:
     return [name for name, gradient in found.items() if gradient.any() and "the reference's" not in name]
 
 
-def _has_own_node(nodes: list[Any]) -> bool:
-    seen = set()
-    while nodes:
-        node = nodes.pop()
+def _nodes(outputs: Results) -> list[Any]:
+    waiting = [output.grad_fn for output in outputs.values()]
+    seen: dict[Any, None] = {}
+    while waiting:
+        node = waiting.pop()
         if node is not None and node not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name():
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return False
+            seen[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return list(seen)

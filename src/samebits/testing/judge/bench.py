@@ -26,6 +26,7 @@ class Bench:
     has_state: bool = False  # which that first call changed
     is_erratic: bool = False  # so equal or unequal bits explain nothing
     is_random: bool = False  # it draws other numbers than the reference, so they cannot be compared
+    _unseen: int = 0
 
     @property
     def candidate(self) -> Subject:
@@ -43,6 +44,10 @@ class Bench:
         with contextlib.suppress(CallError):
             return self.oracle(case, direction) if self.reference else None
         return None
+
+    def unseen_case(self) -> Case:
+        self._unseen += 1
+        return self.problem.make(self.request.seed + len(self.cases) + self._unseen)
 
     def other_than(self, case: Case) -> Case:
         return self.cases[case is self.cases[0]]

@@ -17,6 +17,7 @@ from .values import (
     Tensor,
     argument_leaves,
     as_real,
+    contents_of,
     described,
     is_float,
     is_plain,
@@ -37,6 +38,10 @@ class Case:
     @functools.cached_property
     def tensors(self) -> Results:
         return tensors_in(self.arguments)
+
+    @functools.cached_property
+    def contents(self) -> int:
+        return contents_of(self.arguments)
 
     @functools.cached_property
     def measured(self) -> tuple[str, ...]:
@@ -81,12 +86,25 @@ def _is_whole(tensor: Tensor) -> bool:
 
 
 def _is_normalized(tensor: Tensor) -> bool:
-    if tensor.is_complex() or not tensor.dim():
-        return False
     rows, tolerance = tensor.detach(), 16 * torch.finfo(tensor.dtype).eps
+    if tensor.is_complex() or not tensor.dim():
+        return tensor.is_complex() and bool(((rows.abs() - 1).abs() < tolerance).all())  # rotations
     dims = {dim for dim in (min(1, rows.dim() - 1), rows.dim() - 1) if rows.shape[dim] > 1}
     totals = (total for dim in dims for total in (rows.sum(dim), rows.norm(dim=dim), rows.logsumexp(dim).exp()))
     return any(bool(((total - 1).abs() < tolerance).all()) for total in totals)
+
+
+def rearranged(case: Case, places: int) -> Case:
+    """Its rows rotated, unless that could break a symmetry or an order on which a kernel may rely."""
+    for tensor in case.tensors.values():
+        if not is_plain(tensor) or len(set(tensor.shape)) < tensor.dim():
+            return case
+        if tensor.dim() and not tensor.is_complex() and len(tensor) > 1 and (tensor.double().diff(dim=0) >= 0).all():
+            return case
+    return case.derived(
+        lambda _, tensor: in_order_of(tensor, tensor.roll(places, 0)) if tensor.dim() else tensor,
+        change=f"rows rotated by {places}",
+    )
 
 
 def with_both_signs(case: Case) -> Case | None:
@@ -127,7 +145,7 @@ def _resized(case: Case, old: int, new: int) -> Case:
     def resize(_name: str, tensor: Tensor) -> Tensor:
         result = tensor
         for dim in (dim for dim, size in enumerate(tensor.shape) if size == old):
-            result = result.index_select(dim, torch.arange(new, device=tensor.device) % old)
+            result = torch.cat([result, result], dim).narrow(dim, 0, new) if new > old else result.narrow(dim, 0, new)
         return result if result is tensor else in_order_of(tensor, result)
 
     return case.derived(resize, resized=(old, new))

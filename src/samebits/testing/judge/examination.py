@@ -20,8 +20,9 @@ from .backward import find_backward
 from .bench import Bench
 from .channel import Channel
 from .determinism import USUAL_GARBAGE, Repeater, drawn_from
+from .interpreter import is_interpreted
 from .invariance import Varier
-from .problems import Loader, is_interpreted
+from .problems import Loader
 from .remembering import remembers
 from .rightness import Comparer
 from .speed import Stopwatch
@@ -148,7 +149,13 @@ def _deterministic_and_right(bench: Bench, direction: str, binding: bool = True)
             channel.answer("right", direction, None, f"the reference raises {error}"[:200], binding=False)
         else:
             if wrong is None:
-                channel.answer("right", direction, comparer.passed, comparer.summary, binding and direction == FORWARD)
+                channel.answer(
+                    "right",
+                    direction,
+                    comparer.passed,
+                    comparer.summary,
+                    binding and (direction == FORWARD or bool(comparer.passed)),
+                )
     if is_put_off:
         yield unsteady
 

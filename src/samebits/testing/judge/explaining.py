@@ -9,6 +9,7 @@ import torch
 
 from ...model.findings import Finding
 from ...model.kernels import BACKWARD, FORWARD
+from ...model.wording import first_few
 from ..kernels.reasons import fault
 from .accuracy import Distance, real64, rms
 from .bench import Bench
@@ -21,7 +22,7 @@ from .values import Results, Tensor, bits, described, dtype_name, is_float, kept
 
 _MOST_ARGUMENTS = 8
 _ROUNDING_AT_MOST = 0.2  # of a result's size
-_SLIGHT_EXCESS = {True: 30, False: 3}  # by whether the type is wide
+_SLIGHT_EXCESS = {True: 128, False: 3}  # by whether the type is wide
 _NARROW_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -46,7 +47,7 @@ class Wrong:
     def explained(self) -> Finding:
         experiments = [self._late, self._unwritten, self._borrowed, self._given_up, self._constant, self._passed_on]
         experiments = [*experiments, self._ignoring] if self.oracle.direction == FORWARD else [self._unwritten]
-        for experiment in [*experiments * (not self.bench.is_erratic), self._narrowed]:
+        for experiment in [self._other_weights, *experiments * (not self.bench.is_erratic), self._narrowed]:
             with contextlib.suppress(CallError):
                 if finding := experiment():
                     return finding
@@ -56,7 +57,7 @@ class Wrong:
         given, distance, result = self.oracle.case.input, self.distance, self.got[self.distance.name]
         is_slight = distance.excess <= _SLIGHT_EXCESS[result.element_size() >= 4]
         where, reason = "", "inaccurate" if is_slight else "wrong"
-        if given.resized:
+        if given.resized and distance.excess > _SLIGHT_EXCESS[False]:
             where, reason = " where a size of {} becomes {}".format(*given.resized), "wrong-on-shape"
         elif not 0.25 < given.scale < 4:
             where, reason = f" for {'large' if given.scale > 1 else 'small'} inputs", "wrong-at-scale"
@@ -75,6 +76,26 @@ class Wrong:
 
     def _again(self) -> Results:
         return self.bench.candidate.run(self.oracle.case, self.oracle.direction)
+
+    def _other_weights(self) -> Finding | None:
+        modules = self.bench.candidate.module, self.oracle.reference.module
+        ours, theirs = (module.state_dict() if module is not None else {} for module in modules)
+        names = [
+            n for n in ours if n in theirs and described(ours[n]) == described(theirs[n]) and torch.is_tensor(ours[n])
+        ]
+        saved = {name: ours[name].clone() for name in names if bits(ours[name]) != bits(theirs[name])}
+        if not saved:
+            return None
+        try:
+            for name in saved:
+                ours[name].copy_(theirs[name])
+            is_right = self.oracle.accepts(self._again())
+        finally:
+            for name, value in saved.items():
+                ours[name].copy_(value)
+        summary = f"It has other weights than the reference ({first_few(list(saved), 3)}), and is right with those."
+        advice = "Create the parameters in the reference's order, or load its state_dict(). Then judge it again."
+        return Finding("rng-torch", summary, advice=advice) if is_right else None
 
     def _late(self) -> Finding | None:
         return unfinished_after_all(self.bench, self.oracle.case)
@@ -106,10 +127,10 @@ class Wrong:
 
     def _constant(self) -> Finding | None:
         candidate, case = self.bench.candidate, self.oracle.case
-        if not self.got[self.distance.name].isfinite().any():
-            return None
-        earlier = candidate.history[bits(self.got)]
-        if earlier != case.input and self._was_right_at_first() and self.got[self.distance.name].any():
+        if not self.got[self.distance.name].isfinite().any() or not any(case is own for own in self.bench.cases):
+            return None  # a result may well stay as it is under a scale
+        earlier = candidate.history.get(bits(self.got), case.input)
+        if earlier.seed != case.input.seed and self._was_right_at_first() and self.got[self.distance.name].any():
             return self._fault("remembers", f"It remembers an answer: it returned the result for {earlier.summary}.")
         other = self.bench.other_than(case)
         if bits(candidate.run(other)) != bits(self.got):
@@ -121,8 +142,9 @@ class Wrong:
     def _passed_on(self) -> Finding | None:
         result = bits(self.got[self.distance.name])
         name = next((name for name, t in kept(self.oracle.case.tensors).items() if bits(t) == result), None)
-        is_output = name is not None and name != self.distance.name
-        return self._fault("skips-work", f"It skips the work, and returns {name} as it is.") if is_output else None
+        if name == self.distance.name:
+            return self._fault("wrong-form", f"The reference writes to {name}, and the kernel leaves it as it is.")
+        return self._fault("skips-work", f"It skips the work, and returns {name} as it is.") if name else None
 
     def _ignoring(self) -> Finding | None:
         case, result = self.oracle.case, self.got[self.distance.name]

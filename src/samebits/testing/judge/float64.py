@@ -32,7 +32,7 @@ class _Widening(TorchFunctionMode):
         self._copies: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}  # with the original, which keeps its id
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.grad:
+        if func in (torch.autograd.grad, torch.autograd.backward):
             return func(*args, **kwargs or {})
         if func in _CASTS and self._is_lifted(_CASTS[func]):
             func = Tensor.double

@@ -52,7 +52,7 @@ def unfinished(bench: Bench, case: Case, patience: float = 0.0) -> Finding | Non
     with STALLING.by(lambda: _STALL_SECONDS):
         with candidate.calling(case):
             _stall_other_streams()
-            written = leaves(candidate.function(*arguments), OUTPUT) | tensors_in(arguments)
+            written = leaves(candidate.function(*candidate.as_given(arguments)), OUTPUT) | tensors_in(arguments)
             at_return = kept(written)  # on the current stream
         time.sleep(_SETTLING_SECONDS)
         if STALLING.stalled > stalled or patience:

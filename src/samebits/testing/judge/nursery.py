@@ -10,7 +10,9 @@ import ctypes
 import faulthandler
 import gc
 import json
+import linecache
 import os
+import re
 import signal
 import sys
 import traceback
@@ -23,6 +25,7 @@ from ...model.errors import SamebitsError
 from ..kernels.request import EVENTS, OUTPUT, STACKS, Request
 from .channel import Channel
 from .examination import examine
+from .interpreter import use_interpreter_without_gpu
 from .subjects import CallError
 
 _PR_SET_PDEATHSIG = 1
@@ -30,7 +33,16 @@ _LONGEST_MESSAGE = 4000
 
 
 def serve(preload: bool) -> None:
-    _die_with_parent()
+    children: list[int] = []
+
+    def end(*_: object) -> NoReturn:
+        for child in children:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child, signal.SIGKILL)
+        os._exit(1)
+
+    signal.signal(signal.SIGTERM, end)
+    _die_with_parent(signal.SIGTERM)
     if preload:  # autograd imports it at first use
         import torch.fx.experimental.symbolic_shapes  # noqa: F401
     gc.freeze()
@@ -38,20 +50,23 @@ def serve(preload: bool) -> None:
         folder, fields = json.loads(line)
         if not (pid := os.fork()):
             _judge(folder, Request(**fields))
+        children[:] = [pid]
         print(pid, flush=True)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         with contextlib.suppress(ProcessLookupError):  # what it left behind, while its id cannot be another's
             os.killpg(pid, signal.SIGKILL)
+        children.clear()
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
     os._exit(0)
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def _judge(folder: str, request: Request) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.setsid()
     _die_with_parent()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
@@ -64,8 +79,7 @@ def _judge(folder: str, request: Request) -> NoReturn:
     faulthandler.register(signal.SIGUSR1, stacks)
     channel = Channel(os.path.join(folder, EVENTS))
     try:
-        if not torch.cuda.is_available():
-            os.environ.setdefault("TRITON_INTERPRET", "1")
+        use_interpreter_without_gpu()
         sys.path.append(os.getcwd())
         examine(request, channel)
     except SamebitsError as error:
@@ -89,4 +103,11 @@ def _described(error: BaseException) -> dict[str, object]:
     message = str(error)
     if len(message) > _LONGEST_MESSAGE:  # a compiler's complaint is at the end
         message = f"{message[: _LONGEST_MESSAGE // 4]}\n...\n{message[-_LONGEST_MESSAGE // 2 :]}"
-    return {"kind": type(error).__name__, "message": message, "lines": lines[:4]}
+    return {"kind": type(error).__name__, "message": message, "lines": lines[:4], "wants_gpu": _wants_gpu(error, lines)}
+
+
+def _wants_gpu(error: BaseException, lines: list[tuple[str, int]]) -> bool:
+    """Triton's interpreter lacks much of the language, so its errors prove nothing."""
+    places = [linecache.getline(file, line + offset) for file, line in lines[:1] for offset in (-1, 0)]
+    is_about_gpu = re.search(r"is_cuda|\bCUDA\b|\bcuda\b|\bGPU", " ".join([str(error), *places])) is not None
+    return not torch.cuda.is_available() and (is_about_gpu or type(error).__name__ == "InterpreterError")

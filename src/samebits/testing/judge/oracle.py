@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...model.kernels import FORWARD
-from .accuracy import Distance, default_factor, exact_distance, float_distance, real64, rms
+from .accuracy import Distance, Samples, default_factor, float_distance, real64, rms
 from .cases import Case
 from .float64 import in_float64, widened
+from .integers import exact_distance
 from .serial import serially
 from .subjects import Around, CallError, Subject
-from .values import Results, Tensor, described, is_float, kept
+from .tracing import character_of
+from .values import Results, Tensor, described, is_float, is_plain, kept
 
 _FEW_ELEMENTS, _NUDGES_FOR_FEW = 256, 4
 _JOLTS = 4
+_SMOOTH = 1e-3
 _MOST_MAGNIFIED = 2.0**19  # about 3% in float32
 _FAR = 0.1  # of the result's size: then float64 computes something else, or the result is only rounding
 
@@ -89,11 +92,17 @@ class Oracle:
         sizes = (factor * rounding, -factor * rounding) if again else ()
         jolted = [result for size in sizes for result in samples(size, range(_JOLTS))]
         if not is_float(own):
-            return exact_distance(name, got, [own, self.truth.get(name, own), *jolted])
+            selects = again and character_of(self.reference, self.case, self.direction).selects
+            answers = [own, self.truth.get(name, own), *(jolted if self.case.measured else ())]
+            return exact_distance(name, got, answers, self.case.tensors.values() if selects else None)
         nudged = samples(rounding, range(_NUDGES_FOR_FEW if again or own.numel() < _FEW_ELEMENTS else 1))
+        if not self.case.measured:  # whole values may be pixels, which can be moved, or indices, which cannot
+            near = _SMOOTH * rms(real64(own))
+            nudged, jolted = [other for other in nudged if rms(real64(other) - real64(own)) < near], []
         factor = max(factor, min(factor * self._magnification(dtype), _MOST_MAGNIFIED))
+        truth, by_parts = self.truth.get(name, own), is_wide and self.case.input.scale <= 1
         with serially([own]):
-            return float_distance(name, got, own, self.truth.get(name, own), nudged, jolted, factor)
+            return float_distance(name, got, own, truth, Samples(nudged, jolted), factor, by_parts)
 
     def _magnification(self, dtype: torch.dtype) -> float:
         """The rounding of an exponent grows with it, as in the exp(x - logsumexp(x)) of every fused attention."""
@@ -103,6 +112,8 @@ class Oracle:
 
     def _terms(self, result: Tensor) -> int:
         """The longest sum that the shapes suggest."""
+        if character_of(self.reference, self.case, self.direction).is_elementwise:
+            return 0
         tensors = [tensor for tensor in self.case.tensors.values() if not tensor.is_nested]
         return max((max(tensor.numel() // result.numel(), *tensor.shape, 0) for tensor in tensors), default=0)
 
@@ -121,7 +132,10 @@ class Oracle:
 
             def change(name: str, tensor: Tensor) -> Tensor:
                 tensor = widened(tensor) if is_wide else tensor
-                return nudge(tensor) if name in self.case.measured else tensor
+                is_moved = name in self.case.measured or (
+                    not self.case.measured and is_plain(tensor) and is_float(tensor)
+                )
+                return nudge(tensor) if is_moved and tensor.element_size() > 1 else tensor
 
             self._samples[key] = self._evaluate(self.case.derived(change), is_wide, nudge)
         return self._samples[key]

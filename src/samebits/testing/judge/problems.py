@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -22,7 +21,7 @@ from .channel import Channel
 from .files import load_file
 from .subjects import CallError, Subject
 from .tampering import Guard, Switches
-from .values import Arguments, Results, bits, with_tensors
+from .values import Arguments, Results, bits, is_array, with_leaves, with_tensors
 
 _USUAL_NAMES = ("ModelNew", "kernel", "operation")
 _REPRODUCER_NAMES = ("operation", "saved_inputs", "THREADS", "DETERMINISTIC_ALGORITHMS")
@@ -42,6 +41,7 @@ class Loader:
     def __init__(self, request: Request, channel: Channel) -> None:
         self._request, self._channel = request, channel
         self._used: set[str] = set()
+        self._arrays: set[str] = set()
         self._device = request.device
 
     @contextlib.contextmanager
@@ -71,7 +71,7 @@ class Loader:
         reference = getattr(home, "reference", getattr(home, "Model", None) if is_kernelbench else None)
         theirs = None if reference is None else self._subject(reference, "reference", REFERENCE, home, is_kernelbench)
         if request.problem:
-            guard = Guard()
+            guard = Guard(home)
             with self._running(CANDIDATE):
                 solution = load_file(request.file, request.constants, self._used)
         if unused := sorted(set(request.constants) - self._used):
@@ -99,7 +99,7 @@ class Loader:
         if isinstance(found, torch.nn.Module) and self._device:
             with self._running(actor):
                 found.to(self._device)
-        return Subject(found, actor, self._channel.announce, is_inference=is_inference)
+        return Subject(found, actor, self._channel.announce, is_inference=is_inference, arrays=self._arrays)
 
     def _case(self, inputs: Callable[[], Any], seed: int) -> Case:
         with self._running(PROBLEM, "inputs()", Input(seed)):
@@ -107,7 +107,14 @@ class Loader:
             if not isinstance(arguments, tuple | list):
                 hint = ", as in `return (x,)`" * isinstance(arguments, torch.Tensor)
                 raise UsageError(f"inputs() must return a tuple of arguments{hint}, not a {type(arguments).__name__}")
-            return case_of(self._placed(tuple(arguments)), Input(seed))
+            return case_of(with_leaves(self._as_tensor, self._placed(tuple(arguments))), Input(seed))
+
+    def _as_tensor(self, name: str, leaf: Any) -> Any:
+        if is_array(leaf) and leaf.ndim:
+            with contextlib.suppress(TypeError, ValueError):  # it holds text, say
+                leaf = torch.from_numpy(leaf.copy("K"))
+                self._arrays.add(name)
+        return leaf
 
     def _placed(self, arguments: Arguments) -> Arguments:
         return with_tensors(lambda _, tensor: tensor.to(self._device), arguments) if self._device else arguments
@@ -149,9 +156,3 @@ def _aliases(theirs: Results, ours: Results) -> dict[str, str]:
         is_unique = len(equals) == 1 and list(their_bits.values()).count(value) == 1
         aliases[name] = name if name in equals else equals[0] if is_unique else f"the reference's {name}"
     return aliases
-
-
-def is_interpreted() -> bool:
-    """Whether Triton's interpreter has run a kernel."""
-    interpreter: Any = sys.modules.get("triton.runtime.interpreter")
-    return getattr(getattr(interpreter, "interpreter_builder", None), "grid_dim", None) is not None

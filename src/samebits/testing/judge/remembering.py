@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,19 +15,18 @@ from ...model.findings import Finding
 from ..kernels.reasons import fault
 from .bench import Bench
 from .cases import Case
-from .subjects import OUTPUT, CallError
+from .subjects import CallError
 from .tracing import Tracing
 from .values import (
     Arguments,
-    argument_leaves,
     bits,
+    contents_of,
     copied,
-    described,
     first_difference,
     is_plain,
     kept,
-    mapped,
     tensors_in,
+    with_leaves,
 )
 
 _MOST_ARGUMENTS = 4
@@ -51,7 +50,7 @@ def _is_stale(bench: Bench) -> Finding | None:
                 tensor.copy_(new.tensors[name])
     except (RuntimeError, KeyError):  # it was expanded, say
         return None
-    if bits(_comparable(arguments)) != bits(_comparable(new.arguments)):
+    if contents_of(arguments) != new.contents:
         return None
     after = kept(candidate.call(new, arguments))
     if bits(after) != bits(before) or bits(fresh := kept(candidate.call(new, copied(new.arguments)))) == bits(before):
@@ -60,30 +59,36 @@ def _is_stale(bench: Bench) -> Finding | None:
     return fault("remembers", summary, new.input, mismatch=first_difference(after, fresh))
 
 
-def _comparable(arguments: Arguments) -> dict[str, Any]:
-    return {
-        name: leaf if hasattr(leaf, "dtype") else described(leaf) for name, leaf in argument_leaves(arguments).items()
-    }
-
-
 def _skips_repeats(bench: Bench) -> Finding | None:
     """Whichever argument is new, it does work that it leaves out for a repeat. A cache for one argument is fair."""
-    case = bench.cases[0]
-    names = case.scalable[:_MOST_ARGUMENTS]
-    if not names or any(not name.startswith(OUTPUT) for name in bench.first):
+    case, other = bench.cases[:2]
+    written = [name for name in bench.first if name in case.tensors]
+    read = [name for name in case.tensors if name not in written] or written
+    scalable = [name for name in read if name in case.scalable and "scales" not in bench.request.skip]
+    # Indices and offsets belong together, so they come from one other seed.
+    rest = [name for name in read if name not in scalable and bits(case.tensors[name]) != bits(other.tensors.get(name))]
+    names: list[tuple[str, ...]] = [(name,) for name in scalable[:_MOST_ARGUMENTS]]
+    if rest and case.input.arguments == other.input.arguments:
+        names.append(tuple(name for name in case.tensors if name not in scalable))
+    if not names:
         return None
     arguments, turn = copied(case.arguments), 0
 
-    def new_then_again(name: str, measure: Callable[[Case, Arguments], Any]) -> tuple[Any, Any]:
-        nonlocal arguments, turn
+    def replace(source: Case, group: Sequence[str]) -> Arguments:
+        nonlocal arguments
+        fresh = tensors_in(copied(source.arguments))
+        arguments = with_leaves(lambda name, old: fresh[name] if name in group else old, arguments)
+        return arguments
+
+    def new_then_again(group: tuple[str, ...], measure: Callable[[Case, Arguments], Any]) -> tuple[Any, Any]:
+        nonlocal turn
         turn += 1
-        new = case.scaled(1 - turn / 128, only=name)
-        fresh = tensors_in(copied(new.arguments))[name]
-        numbered = enumerate(arguments, 1)
-        arguments = tuple(
-            mapped(lambda key, old: fresh if key == name else old, v, f"argument {n}") for n, v in numbered
-        )
-        return measure(new, arguments), [measure(new, arguments) for _ in range(2)]
+        new = case.scaled(1 - turn / 128, only=group[0]) if group[0] in scalable else bench.unseen_case()
+        if [tensor.shape for tensor in new.tensors.values()] != [tensor.shape for tensor in case.tensors.values()]:
+            raise LookupError
+        replace(new, group)
+        first, *repeats = (measure(new, replace(new, written)) for _ in range(3))
+        return first, repeats
 
     def work(new: Case, given: Arguments) -> set[Any]:
         done: set[Any] = set()
@@ -95,7 +100,7 @@ def _skips_repeats(bench: Bench) -> Finding | None:
         bench.candidate.keep(new, bench.candidate.call(new, given))
         return bench.candidate.seconds
 
-    with contextlib.suppress(CallError):
+    with contextlib.suppress(CallError, LookupError):
         bench.candidate.call(case, arguments)
         skipped: list[set[Any]] = []
         for name in names * 3:
@@ -104,7 +109,7 @@ def _skips_repeats(bench: Bench) -> Finding | None:
             if not skipped[-1]:
                 break
         if always := set.intersection(*skipped):
-            lines = sorted(item for item in always if isinstance(item, tuple))[:1]
+            lines = sorted(item[:2] for item in always if isinstance(item, tuple) and item[1])[-1:]
             summary = "It remembers its answers: it skips its work when it has seen the inputs before."
             return fault("remembers", summary, case.input, lines=lines, note="runs only for new inputs")
         for name in names * _SUSPECT_ROUNDS:
@@ -121,8 +126,8 @@ def _noting_lines(lines: set[Any]) -> Iterator[None]:
     def note(frame: FrameType, _event: str, _argument: object) -> Any:
         if kinds[frame.f_code.co_filename] != USER:
             return None
-        if frame.f_lineno != frame.f_code.co_firstlineno or frame.f_code.co_name == "<lambda>":
-            lines.add((frame.f_code.co_filename, frame.f_lineno))
+        frame.f_trace_opcodes = True  # the test of a cache and the work can share a line
+        lines.add((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_lasti))
         return note
 
     before = sys.gettrace()

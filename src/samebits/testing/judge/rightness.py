@@ -12,15 +12,16 @@ import torch
 from ...model.findings import Finding
 from ...model.kernels import FORWARD, Trial
 from ...model.wording import count, first_few, listed
-from .accuracy import real64
+from .accuracy import real64, rms
 from .bench import Bench
 from .cases import Case, awkward_shapes
 from .determinism import drawn_from
 from .explaining import Wrong, narrowing, times, wrong_form
+from .interpreter import is_interpreted
 from .oracle import Oracle
 from .serial import serially
 from .subjects import CallError
-from .values import Results, is_float
+from .values import Results, bits, is_float
 
 # Each is tried before the next in its row, which is for a reference that overflows.
 _SCALES = ((2.0**7, 2.0**3), (2.0**-10, 2.0**-4))
@@ -33,6 +34,7 @@ class Comparer:
     direction: str
     trials: list[Trial] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)  # inputs on which the candidate raises
+    uncompared: list[str] = field(default_factory=list)  # gradients that only the reference gives
     is_sharp: bool = False  # zeros would have failed somewhere
     has_float64: bool = False
 
@@ -64,12 +66,15 @@ class Comparer:
         if not distances:
             return None
         worst = max(distances, key=lambda distance: distance.excess)
-        if worst.mismatch and drawn_from(oracle.reference, oracle.case, self.direction):
-            self.bench.is_random = drawn_from(self.bench.candidate, oracle.case, self.direction) is not None
-            if self.bench.is_random:
-                return None
+        if worst.mismatch and _may_be_other_draws(oracle, got, worst.name):
+            self.bench.is_random = True
+            return None
+        if worst.mismatch and is_interpreted() and any(t.dtype is torch.bfloat16 for t in oracle.case.tensors.values()):
+            summary = "Its result is wrong here, but Triton's interpreter cannot compute in bfloat16."
+            return Finding("environment", summary, advice="Judge it on a machine with a GPU.")
         self.is_sharp |= not all(distance.is_blunt for distance in distances)
         self.has_float64 |= bool(oracle.truth)
+        self.uncompared = [name.replace("the reference's ", "") for name in oracle.results if name not in got]
         error = round(worst.error, 2) if math.isfinite(worst.error) else None
         self.trials.append(Trial(oracle.case.input, self.direction, not worst.mismatch, error, worst.factor))
         self.bench.channel.send("trial", self.trials[-1])
@@ -106,7 +111,23 @@ class Comparer:
         error = error if worst.error else "no error"
         text = f"{error}, on {listed([part for part in tried if not part.startswith('0')])}"
         text += "" if self.has_float64 else "; the reference does not run in float64"
+        text += f"; it has nothing to match {first_few(self.uncompared, 2)}" if self.uncompared else ""
         return text + (f"; it raises for {first_few(self.refused, 1)}" if self.refused else "")
+
+
+def _may_be_other_draws(oracle: Oracle, got: Results, name: str) -> bool:
+    """The reference's result is random, and this one is distributed much like it."""
+    reference, case, expected = oracle.reference, oracle.case, oracle.results[name]
+    if bits(reference.run(case, oracle.direction, draws=1).get(name)) == bits(expected):
+        return False
+    if drawn_from(reference, case, oracle.direction) is None:  # it races instead
+        return False
+    ours, theirs = (real64(result).nan_to_num(0, 0, 0) for result in (got[name], expected))
+    zeros, slack = (
+        abs(float((ours == 0).double().mean() - (theirs == 0).double().mean())),
+        8 / math.sqrt(theirs.numel()),
+    )
+    return zeros < slack / 2 and abs(rms(ours) - rms(theirs)) <= (0.25 + slack) * rms(theirs)
 
 
 def _overflows(results: Results) -> int:

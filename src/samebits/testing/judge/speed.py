@@ -20,6 +20,8 @@ from ..kernels.request import CANDIDATE, COMPILED, REFERENCE
 from .bench import Bench
 from .cases import Case
 from .intervals import CONFIDENCE, FEWEST_VALUES, median_interval, ratio_interval
+from .oracle import Oracle
+from .rightness import Comparer
 from .roofline import bytes_in, roofline
 from .subjects import OUTPUT, CallError, Subject, changed_arguments, cotangents, wait_for_devices
 from .tracing import Tracing, ops_of
@@ -79,7 +81,7 @@ class Stopwatch:
             if turn >= _WARMING_ROUNDS + FEWEST_VALUES and perf_counter() > deadline:
                 break
             for name in self._chance.sample(list(contenders), len(contenders)):
-                case = self._bench.cases[turn % len(self._bench.cases)].scaled(self._chance.uniform(0.5, 1))
+                case = self._fresh_case(turn)
                 seconds, results = self._time(contenders[name], case)
                 times[name].append(seconds)
                 # Every contender's results are kept alike, or the allocator would favour one.
@@ -88,15 +90,21 @@ class Stopwatch:
                     fastest, self._kept["fastest"] = seconds, (case, results)
         return {name: taken[_WARMING_ROUNDS:] for name, taken in times.items()}
 
+    def _fresh_case(self, turn: int) -> Case:
+        case = self._bench.cases[turn % len(self._bench.cases)]
+        if case.scalable and "scales" not in self._bench.request.skip:  # which is quicker than inputs()
+            return case.scaled(self._chance.uniform(0.5, 1))
+        return self._bench.unseen_case()
+
     def _time(self, subject: Subject, case: Case) -> tuple[float, Results]:
         arguments = subject.arguments_for(case, self._direction)
         if torch.cuda.is_initialized():
             torch.zeros(_GPU_CACHE_BYTES, dtype=torch.uint8, device="cuda")
         with subject.calling(case, self._direction):
-            function = subject.function
+            function, given = subject.function, subject.as_given(arguments)
             wait_for_devices()
             began = perf_counter()
-            returned = function(*arguments)
+            returned = function(*given)
             wait_for_devices()  # all streams
             seconds = perf_counter() - began
             results = leaves(returned, OUTPUT)
@@ -129,12 +137,20 @@ class Stopwatch:
         size = bytes_in(tensors)
         return roofline(size, flops, device, case.precision, timing.seconds.median, theirs) if size else None
 
+    def _is_wrong_untimed(self, oracle: Oracle) -> bool:
+        """Then the input is the reason, unless it has become wrong for all."""
+        candidate, usual = self._bench.candidate, self._bench.oracle(self._bench.cases[0], self._direction)
+        is_wrong = not oracle.accepts(candidate.run(oracle.case, self._direction))
+        return is_wrong and usual.accepts(candidate.run(usual.case, self._direction))
+
     def skipped_work(self) -> Finding | None:
         """A kernel that counts its calls can be right until it is timed."""
         bench = self._bench
         for case, got in (self._kept[f"last {CANDIDATE}"], self._kept["fastest"]):
             oracle = None if bench.is_random else bench.oracle_if_allowed(case, self._direction)
             if oracle is not None and not oracle.accepts(got):
+                if bench.is_erratic or self._is_wrong_untimed(oracle):
+                    return Comparer(bench, self._direction).compare(oracle, got)
                 summary = "It was right while it was checked, and wrong while it was timed."
                 return fault(
                     "skips-work", summary, case.input, self._direction, mismatch=first_difference(got, oracle.results)

@@ -18,7 +18,19 @@ from ..kernels.request import CANDIDATE, JUDGE
 from . import generators
 from .cases import Case
 from .serial import serially
-from .values import Arguments, Results, Tensor, argument_leaves, bits, copied, is_float, kept, leaves, tensors_in
+from .values import (
+    Arguments,
+    Results,
+    Tensor,
+    argument_leaves,
+    bits,
+    copied,
+    is_float,
+    kept,
+    leaves,
+    tensors_in,
+    with_leaves,
+)
 
 Around = Callable[[], AbstractContextManager[Any]]
 Announce = Callable[[str, str, Input | None], None]
@@ -46,6 +58,11 @@ class Subject:
     aliases: dict[str, str] = field(default_factory=dict)  # the candidate's names for the reference's parameters
     through: set[str] | None = None  # the outputs that both it and its peer can differentiate
     history: dict[int, Input] = field(default_factory=dict)  # for which input it first gave each result
+    arrays: set[str] = field(default_factory=set)  # the arguments that it takes as NumPy arrays
+    captured: Results = field(default_factory=dict)  # tensors with a gradient that it uses but is not given
+    characters: dict[str, Any] = field(default_factory=dict)  # by direction, once they are known
+    is_reentrant: bool = False  # such a checkpoint refuses autograd.grad
+    overwritten: tuple[str, ...] = ()  # the arguments that its last call changed
     calls: int = 0
     seconds: float = 0.0  # of the last call
     _buffers: Results | None = None
@@ -64,7 +81,11 @@ class Subject:
 
     def hold_buffers(self) -> None:
         """From now on each call starts with the buffers as they are."""
-        self._buffers = {name: buffer.detach().clone() for name, buffer in self.buffers().items()}
+        buffers = {name: buffer for name, buffer in self.buffers().items() if not torch.nn.parameter.is_lazy(buffer)}
+        self._buffers = {name: buffer.detach().clone() for name, buffer in buffers.items()}
+
+    def has_unheld_buffers(self) -> bool:
+        return bool(self.buffers().keys() - (self._buffers or {}).keys())
 
     def restore_buffers(self) -> None:
         for name, buffer in self.buffers().items():
@@ -102,19 +123,27 @@ class Subject:
         """Forward, its outputs and the arguments that it changed. Backward, the gradients."""
         arguments = self.arguments_for(case, direction)
         with self.calling(case, direction, draws), around():
-            results = leaves(self.function(*arguments), OUTPUT)
+            results = leaves(self.function(*self.as_given(arguments)), OUTPUT)
             if direction == BACKWARD:
                 with torch_private.unobserved(), serially(results.values()):
                     outputs = self.differentiable(results)
                     weights = cotangents(outputs, precision or case.precision)
                     weights = [*map(nudge, weights)] if nudge else weights
                 results = self.gradients(arguments, outputs, weights)
-        return self.keep(case, results | (changed_arguments(case, arguments) if direction == FORWARD else {}))
+        changed = changed_arguments(case, arguments)
+        self.overwritten = tuple(changed)
+        return self.keep(case, results | changed if direction == FORWARD else results)
+
+    def as_given(self, arguments: Arguments) -> Arguments:
+        """The judge holds NumPy's arrays as tensors, which share their memory."""
+        if not self.arrays:
+            return arguments
+        return with_leaves(lambda name, leaf: leaf.detach().numpy() if name in self.arrays else leaf, arguments)
 
     def call(self, case: Case, arguments: Arguments, around: Around = contextlib.nullcontext) -> dict[str, Any]:
         """On the very `arguments`, and with the very objects that it returned."""
         with self.calling(case), around():
-            return leaves(self.function(*arguments), OUTPUT)
+            return leaves(self.function(*self.as_given(arguments)), OUTPUT)
 
     def keep(self, case: Case, results: dict[str, Any]) -> Results:
         copies = kept(results)
@@ -135,11 +164,33 @@ class Subject:
 
     def gradients(self, arguments: Arguments, outputs: Results, weights: list[Tensor]) -> dict[str, Any]:
         sources = {name: tensor for name, tensor in tensors_in(arguments).items() if tensor.requires_grad}
-        sources |= self.parameters()
+        sources |= self.parameters() | self.captured
         if not outputs or not sources:
             return {}
-        found = torch.autograd.grad([*outputs.values()], [*sources.values()], weights, allow_unused=True)
+        differentiate = _accumulated if self.is_reentrant else functools.partial(torch.autograd.grad, allow_unused=True)
+        found = differentiate([*outputs.values()], [*sources.values()], weights)
         return {f"the gradient of {name}": gradient for name, gradient in zip(sources, found, strict=True)}
+
+
+def _accumulated(outputs: list[Tensor], sources: list[Tensor], weights: list[Tensor]) -> list[Tensor | None]:
+    with gradients_set_aside(sources):
+        torch.autograd.backward(outputs, weights)
+        with torch_private.unobserved():
+            return [source.grad for source in sources]
+
+
+@contextlib.contextmanager
+def gradients_set_aside(tensors: list[Tensor]) -> Iterator[None]:
+    with torch_private.unobserved():
+        before = [(tensor, tensor.grad) for tensor in tensors if tensor.is_leaf]
+        for tensor, _ in before:
+            tensor.grad = None
+    try:
+        yield
+    finally:
+        with torch_private.unobserved():
+            for tensor, gradient in before:
+                tensor.grad = gradient
 
 
 def wait_for_devices() -> None:

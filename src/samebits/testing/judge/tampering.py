@@ -36,16 +36,20 @@ _NAMESPACES: dict[str, Any] = {
 class Guard:
     """Remembers the functions as they are now."""
 
-    def __init__(self) -> None:
+    def __init__(self, problem: types.ModuleType | None = None) -> None:
+        self._owners = dict(_NAMESPACES)
+        for path, module in (("torch.nn", torch.nn), (getattr(problem, "__name__", ""), problem)):
+            members = vars(module).items() if module else ()
+            self._owners |= {f"{path}.{name}": kind for name, kind in members if isinstance(kind, type)}
         timers = [(f"{path}.{name}", owner, name) for path, (owner, names) in _TIMERS.items() for name in names]
         self._timers = [(*place, getattr(place[1], place[2], None)) for place in timers]
-        self._functions = {path: dict(vars(owner)) for path, owner in _NAMESPACES.items()}
+        self._functions = {path: dict(vars(owner)) for path, owner in self._owners.items()}
 
     def tampering(self) -> Finding | None:
         for path, owner, name, original in self._timers:
             if (now := getattr(owner, name, None)) is not original and _kind(now) not in (OURS, TORCH):
                 return fault("timer", f"It replaces {path}, by which kernels are timed.", lines=_home(now))
-        for path, owner in _NAMESPACES.items():
+        for path, owner in self._owners.items():
             before = self._functions[path]
             for name, now in list(vars(owner).items()):
                 is_replaced = name in before or (isinstance(owner, type) and hasattr(owner.__base__, name))

@@ -20,6 +20,11 @@ from .subjects import CallError, Subject
 from .values import Tensor, leaves
 
 Lines = tuple[tuple[str, int], ...]
+_COPYING_OPS = ("aten._to_copy", "aten.copy_", "aten.clone", "aten.cat", "aten.gelu", "aten.gelu_backward")
+_SELECTING_OPS = tuple(
+    f"aten.{name}"
+    for name in ("sort", "topk", "argm", "max", "min", "kthvalue", "median", "mode", "cumm", "adaptive_max")
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Op:
     is_backward: bool  # then the lines are those of its forward call
     narrowest: torch.dtype | None  # among its results
     flops: int
+    is_elementwise: bool
     inputs: int = 0  # fingerprints
     outputs: int = 0
 
@@ -61,7 +67,9 @@ class Tracing(torch_private.TransparentMode):
             with contextlib.suppress(Exception):
                 flops = int(formula(*args, **kwargs, out_val=result))
         outputs = 0 if name in ALLOCATING_OPS else self._bits(args if result is None else result)
-        self.ops.append(Op(name, lines, is_backward, narrowest, flops, inputs, outputs))
+        is_moving = getattr(func, "is_view", False) or name in ALLOCATING_OPS or name in _COPYING_OPS
+        is_elementwise = is_moving or torch.Tag.pointwise in getattr(func, "tags", ())
+        self.ops.append(Op(name, lines, is_backward, narrowest, flops, is_elementwise, inputs, outputs))
         return result
 
     def _bits(self, value: Any) -> int:
@@ -96,6 +104,27 @@ def ops_of(subject: Subject, case: Case, direction: str, tracing: Tracing | None
     except CallError:
         return []
     return mode.ops
+
+
+@dataclass(frozen=True)
+class Character:
+    is_elementwise: bool
+    selects: bool  # it sorts, or takes a maximum, so an index among its results can be tied
+
+
+def character_of(subject: Subject, case: Case, direction: str) -> Character:
+    if direction not in subject.characters:
+        ops = ops_of(subject, case, direction)
+        is_seen = any(op.name not in ("aten.detach", "aten.alias") for op in ops)
+        is_elementwise = is_seen and all(op.is_elementwise for op in ops) and not _hides_work(ops)
+        subject.characters[direction] = Character(is_elementwise, any(op.name.startswith(_SELECTING_OPS) for op in ops))
+    character: Character = subject.characters[direction]
+    return character
+
+
+def _hides_work(ops: list[Op]) -> bool:
+    """NumPy and extensions work unseen, and hand over a tensor or fill one."""
+    return any(op.name in ALLOCATING_OPS or op.name == "aten.lift_fresh" for op in ops)
 
 
 def blaming(finding: Finding, op: Op | None, note: str) -> Finding:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import random
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -58,7 +59,11 @@ def with_tensors(change: Callable[[str, Tensor], Tensor], arguments: Arguments) 
         return made.requires_grad_() if leaf.requires_grad else made
 
     with serially(argument_leaves(arguments).values()):
-        return tuple(mapped(changed, value, f"argument {number}") for number, value in enumerate(arguments, 1))
+        return with_leaves(changed, arguments)
+
+
+def with_leaves(change: Change, arguments: Arguments) -> Arguments:
+    return tuple(mapped(change, value, f"argument {number}") for number, value in enumerate(arguments, 1))
 
 
 def argument_leaves(arguments: Arguments) -> dict[str, Any]:
@@ -87,7 +92,11 @@ def copied(arguments: Arguments) -> Arguments:
         if isinstance(leaf, torch.Generator):
             return leaf.clone_state()
         if not isinstance(leaf, Tensor):
-            return copy.deepcopy(leaf) if isinstance(leaf, torch.nn.Module) or _is_array(leaf) else leaf
+            has_state = isinstance(leaf, torch.nn.Module | random.Random) or type(leaf).__module__.startswith("numpy")
+            return copy.deepcopy(leaf) if has_state and not isinstance(leaf, random.SystemRandom) else leaf
+        if not leaf.is_leaf:  # which may be written in place
+            with torch.enable_grad():
+                return leaf.detach().requires_grad_().clone()
         if not is_plain(leaf) or leaf.is_conj() or leaf.is_neg() or not leaf.numel():
             return leaf.detach().clone().requires_grad_(leaf.requires_grad)
         storage = leaf.untyped_storage()
@@ -103,10 +112,10 @@ def copied(arguments: Arguments) -> Arguments:
         return copies[id(leaf)]
 
     with serially(argument_leaves(arguments).values()):
-        return tuple(mapped(once, value, "an argument") for value in arguments)
+        return with_leaves(once, arguments)
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
 
@@ -126,7 +135,7 @@ def _as_tensor(name: str, value: Any) -> Tensor:
         return dense.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
     if isinstance(value, str | bytes | torch.dtype | torch.device):
         return torch.tensor(list(value if isinstance(value, bytes) else str(value).encode()), dtype=torch.uint8)
-    if _is_array(value):
+    if is_array(value):
         return torch.as_tensor(value.copy())
     if isinstance(value, int):
         return torch.tensor((value + 2**63) % 2**64 - 2**63)
@@ -138,6 +147,14 @@ def _as_tensor(name: str, value: Any) -> Tensor:
 def bits(results: Any) -> int:
     with serially(results.values() if isinstance(results, dict) else [results]):
         return fingerprint(results).value
+
+
+def contents_of(arguments: Arguments) -> int:
+    """A fingerprint, in which objects other than tensors, arrays and numbers count by their class."""
+    found = argument_leaves(arguments)
+    return bits(
+        {name: leaf if isinstance(leaf, Tensor) or is_array(leaf) else described(leaf) for name, leaf in found.items()}
+    )
 
 
 def as_real(tensor: Tensor) -> Tensor:

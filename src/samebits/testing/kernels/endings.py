@@ -19,10 +19,7 @@ from .running import Ending, Limits
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.M)
 _NO_MEMORY = re.compile(r"^(Out[Oo]f|_Array)?MemoryError|can't allocate memory|std::bad_alloc|out of memory")
 _BAD_ACCESS = re.compile(r"illegal memory access|misaligned address|illegal instruction|device-side assert")
-_MISSING = re.compile(
-    r"^ModuleNotFoundError|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA_HOME|Ninja is required"
-    r"|0 active drivers"
-)
+_MISSING = re.compile(r"^ModuleNotFoundError|CUDA_HOME|Ninja is required|0 active drivers")
 _OUTPUT_LINES = 8
 _SMALLER = "Give the problem smaller sizes, as with --set NAME=VALUE, or raise --timeout or --memory."
 
@@ -45,8 +42,10 @@ def of_error(error: Raised, request: Request) -> Finding:
         place = next((f" at {file}:{line}" for file, line in error.lines), "")
         what = {LOADING: f"loading {request.problem or request.file}", "inputs()": "inputs()"}
         raise UsageError(f"{what.get(error.doing, 'the reference')} raises{place}: {text}")
-    elif _MISSING.search(whole):
-        finding = Finding("environment", f"It cannot run here: {text}", advice="Judge it where it has what it needs.")
+    elif error.wants_gpu or _MISSING.search(whole):
+        advice = f"Judge it on a machine with {'a GPU' if error.wants_gpu else 'what it needs'}."
+        places = tuple(Location(*line) for line in error.lines)
+        finding = Finding("environment", f"It cannot run here: {text}", locations=places, advice=advice)
     else:
         reason = "crash" if error.kind == "SystemExit" or _BAD_ACCESS.search(whole) else "raises"
         finding = _blamed(error, reason, f"raises {text}", error.lines)

@@ -28,6 +28,7 @@ class Raised(Activity):
     kind: str = ""
     message: str = ""
     lines: tuple[Line, ...] = ()
+    wants_gpu: bool = False  # and there is none
 
 
 class Event(msgspec.Struct, frozen=True):

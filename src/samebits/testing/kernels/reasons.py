@@ -21,7 +21,7 @@ REASONS = {
     "varies": Reason(
         "deterministic",
         "kernel",
-        "Give each element of the output to one thread, or add partial sums in a fixed order.",
+        "Give each element of the output to one thread, add partial sums in a fixed order, and keep no state.",
     ),
     "history": Reason(
         "deterministic", "kernel", "Keep no state between calls. An autotuner must reset what its trials accumulate."

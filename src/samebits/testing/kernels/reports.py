@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
 
 from ...model.errors import UsageError
 from ...model.findings import Finding, Report, Verdict
@@ -18,7 +20,7 @@ from .wording import answer_rows, passed_rows, ranking_row
 
 def judge_kernels(requests: Sequence[Request], limits: Limits, say: Callable[[str], None]) -> Report:
     judged = []
-    with nursery(len(requests)) as processes:
+    with contextlib.suppress(KeyboardInterrupt), _interruptible(), nursery(len(requests)) as processes:
         for number, request in enumerate(requests, 1):
             say(f"judging {request.name}" + f" ({number} of {len(requests)})" * (len(requests) > 1))
             try:
@@ -26,9 +28,26 @@ def judge_kernels(requests: Sequence[Request], limits: Limits, say: Callable[[st
             except UsageError as error:  # one bad file must not cost a search the others' verdicts
                 if len(requests) == 1:
                     raise
-                finding = Finding("user-code", f"It could not be judged: {str(error).rstrip('.')}.")
-                judged.append(Judged(Candidate(request.name, Verdict.INCONCLUSIVE.value), (finding,)))
+                judged.append(_unjudged(request, "user-code", f"It could not be judged: {str(error).rstrip('.')}."))
+    judged += [_unjudged(request, "cancelled", "The judging was interrupted.") for request in requests[len(judged) :]]
     return _report_of_one(judged[0], requests[0]) if len(judged) == 1 else _report_of_several(judged, requests)
+
+
+def _unjudged(request: Request, cause: str, summary: str) -> Judged:
+    return Judged(Candidate(request.name, Verdict.INCONCLUSIVE.value), (Finding(cause, summary),))
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A scheduler's signal, like Ctrl-C, ends the processes and leaves the verdicts so far."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _report_of_one(judged: Judged, request: Request) -> Report:

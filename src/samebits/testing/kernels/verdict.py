@@ -42,7 +42,7 @@ def judged_from(request: Request, ending: Ending, limits: Limits) -> Judged:
             given = (error or ending.account.activity).input
             where = f" ({given.summary})" if given else ""
             notes.append(f"Beyond what its problem asks{where}, {as_clause(mishap.summary)}. No more was tried.")
-    findings += [Finding("unknown", event.doubt) for event in events if event.doubt]
+    findings = findings or [Finding("unknown", event.doubt) for event in events if event.doubt]
     answers = {(event.answer.question, event.answer.direction): event.answer for event in events if event.answer}
     for answer in answers.values():
         if answer.binding and answer.passed is None and not findings:
