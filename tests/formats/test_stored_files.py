@@ -82,7 +82,9 @@ def store(tmp_path):
     return store
 
 
-@pytest.mark.parametrize("name", ["report.json", "report-with-fix.json", "report-of-resume.json"])
+@pytest.mark.parametrize(
+    "name", ["report.json", "report-with-fix.json", "report-of-resume.json", "report-of-kernel.json"]
+)
 def test_a_report_of_format_1_keeps_every_field(store, name):
     shutil.copy(SAMPLES / name, store.new_check() / "report.json")
     stored = json.loads((SAMPLES / name).read_text())
