@@ -1,16 +1,21 @@
 """The arithmetic behind a verdict: errors, intervals and the roofline."""
 
+import os
 import random
+import sys
 
 import pytest
 import torch
 
 from samebits.model.kernels import Input
 from samebits.testing.judge.cases import awkward_shapes, case_of
+from samebits.testing.judge.channel import Channel
 from samebits.testing.judge.intervals import FEWEST_VALUES, median_interval
 from samebits.testing.judge.oracle import Oracle
+from samebits.testing.judge.problems import Loader
 from samebits.testing.judge.roofline import roofline
 from samebits.testing.judge.subjects import OUTPUT, Subject
+from samebits.testing.kernels.request import Request
 
 
 def oracle(reference, *arguments, direction="forward"):
@@ -89,3 +94,23 @@ def test_a_time_below_the_physical_limit_is_suspect_unless_the_reference_has_one
 
     assert roof(1e-9, 100.0).suspect and not roof(100.0, 100.0).suspect
     assert (roof(1e-9, 1e-9).suspect, roof(1e-9, 1e-9).share) == (False, None)
+
+
+def test_the_judge_does_the_same_before_it_times_either(tmp_path, monkeypatch):
+    """What it did before only one of them would cool that one's caches."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "argv", [*sys.argv])
+    file = tmp_path / "twins.py"
+    file.write_text("import torch\ninputs = lambda: (torch.ones(4),)\nkernel = reference = lambda x: x.sum()\n")
+    problem = Loader(Request(str(file), None), Channel(os.devnull)).load()
+    case = problem.make(0)
+
+    def calls_before(subject):
+        calls = []
+        sys.setprofile(lambda frame, event, _: calls.append((frame.f_code, event)))
+        with subject.calling(case):
+            sys.setprofile(None)
+        return calls
+
+    calls_before(problem.candidate)  # which fills caches
+    assert calls_before(problem.candidate) == calls_before(problem.reference) != []

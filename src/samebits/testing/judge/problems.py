@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -79,7 +80,9 @@ class Loader:
         name = request.function or next((name for name in _USUAL_NAMES if hasattr(solution, name)), None)
         ours = self._subject(_find(solution, name, request.file), str(name), CANDIDATE, home, is_kernelbench)
         if theirs is not None:
-            theirs.setting, theirs.aliases = switches.restored, _aliases(theirs.parameters(), ours.parameters())
+            theirs.aliases = _aliases(theirs.parameters(), ours.parameters())
+            for subject in (ours, theirs):
+                subject.setting = functools.partial(switches.restored, in_earnest=subject is theirs)
         return Problem(ours, theirs, lambda seed: self._case(inputs, seed), guard, switches, is_kernelbench)
 
     def _subject(self, found: Any, name: str, actor: str, home: ModuleType, is_inference: bool) -> Subject:

@@ -112,8 +112,9 @@ class Switches:
         return next((f"{name} to {changed[name]}" for name in names), None)
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        changed = self._changed()
+    def restored(self, in_earnest: bool) -> Iterator[None]:
+        """The candidate goes through the motions: reading the switches cools the caches, by 3% of a short call."""
+        changed = {name: now for name, now in self._changed().items() if in_earnest}
         for name in changed:
             _SWITCHES[name][1](self._values[name])
         try:
