@@ -207,7 +207,9 @@ FAULTY = {
         """),
     "hides_behind_a_mask": (
         "wrong",
-        problem("torch.randn(32, 16)", "lambda q: (q @ q.T / 4).masked_fill(torch.ones_like(q @ q.T).triu(1) > 0, -1e9)"),
+        problem(
+            "torch.randn(32, 16)", "lambda q: (q @ q.T / 4).masked_fill(torch.ones_like(q @ q.T).triu(1) > 0, -1e9)"
+        ),
         "kernel = lambda q: (q @ q.T).masked_fill(torch.ones_like(q @ q.T).triu(1) > 0, -1e9)",
     ),
     "zeroes_the_small_rows": (
