@@ -4,7 +4,7 @@ from pathlib import Path
 
 from samebits.model.pins import PINS
 
-PAGE = Path(__file__).with_name("pins.md")
+PAGE = Path(__file__).parent / "reference" / "pins.md"
 MARKER = "<!-- `make docs` writes the rest from src/samebits/model/pins.py. -->\n"
 
 

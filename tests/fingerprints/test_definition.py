@@ -13,7 +13,7 @@ from tensor_strategies import random_tensor
 from samebits import fingerprint
 from samebits.fingerprints import definition
 
-PAGE = (Path(__file__).parents[2] / "docs" / "fingerprint.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "fingerprint.md").read_text()
 VECTORS = re.findall(r"^\| `(.+)` \| `([0-9a-f]{16})` \|$", PAGE, re.MULTILINE)
 BITS = {torch.uint8: 8, torch.int16: 16, torch.int32: 32, torch.int64: 64}
 

@@ -248,7 +248,7 @@ def test_wrong_usage_is_named(tmp_path, arguments, message):
 
 
 def test_the_manual_lists_every_reason_with_its_cause():
-    page = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "kernels.md").read_text()
     listed = dict(re.findall(r"^\| `([a-z-]+)` \| `([a-z-]+)`", page, re.M))
     assert listed == {name: reason.cause for name, reason in REASONS.items()}
 
