@@ -160,7 +160,8 @@ def test_the_command(tmp_path):
     shown = piped.stdout.decode()
     assert piped.returncode == 1 and "standard input:8" in shown and "> 41 | loss = model(batch)" in shown
     assert shown.replace("\n", "").isprintable() and "<b>\x1b" not in (tmp_path / "page").read_text()
-    assert "&lt;b&gt;" in (tmp_path / "page").read_text() and [path.name for path in tmp_path.iterdir()] == ["page"]
+    assert "&lt;b&gt;" in (tmp_path / "page").read_text()
+    assert {path.name for path in tmp_path.iterdir()} == {"page", ".samebits"}
     missing = samebits(tmp_path, "diagnose", "no\x1b[2Jfile")
     assert (missing.returncode, missing.stderr) == (2, "Error: cannot read no?[2Jfile: No such file or directory\n")
     (tmp_path / "empty").mkdir()

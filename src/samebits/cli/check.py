@@ -15,7 +15,7 @@ from ..model.pins import parse_pins
 from ..report.progress import ErrorStreamProgress
 from ..runs.supervision import Patience
 from .guarantees import asked_guarantee
-from .output import pin_option, report_options, require_html_folder, show, store_option
+from .output import pin_option, publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
@@ -106,10 +106,10 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
         raise UsageError("--max-time and --timeout must be numbers of seconds")
     if settings.max_launches is not None and settings.max_launches < settings.runs:
         raise UsageError(f"--max-launches {settings.max_launches} is too few for --runs {settings.runs}")
-    require_html_folder(settings.html)
+    require_outputs(settings, [*command, settings.against])
     patience = Patience() if settings.timeout is None else Patience(settings.timeout, settings.timeout)
     pins, limits = parse_pins(settings.pin), (settings.max_launches, settings.max_time)
     request = Request(command, settings.steps, settings.runs, patience, settings.keep, pins, *limits, **asked)
     report = run_check(request, settings.open_store(), ErrorStreamProgress(settings.quiet))
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)

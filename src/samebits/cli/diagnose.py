@@ -19,7 +19,7 @@ from ..diagnose.gathering import Request, gather
 from ..diagnose.metrics.idle import Idleness
 from ..diagnose.metrics.prometheus import DEFAULT_TIMEOUT, Asking
 from ..model.errors import UsageError
-from .output import report_options, require_html_folder, show, signatures_option
+from .output import publish, report_options, require_outputs, signatures_option, store_option
 from .settings import load_settings
 
 TOKEN_VARIABLE = "SAMEBITS_PROMETHEUS_TOKEN"
@@ -53,6 +53,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 @click.option(
     "--idle-minutes", type=_POSITIVE, metavar="N", help=f"For at least so long.  [default: {DEFAULT_IDLE_MINUTES:g}]"
 )
+@store_option
 @report_options
 def diagnose(
     sources: tuple[str, ...],
@@ -70,7 +71,7 @@ def diagnose(
     Exits with 0 for healthy, 1 for faulty, 2 for unreadable input and 3 for inconclusive.
     """
     settings, now = load_settings(flags), time.time()
-    require_html_folder(settings.html)
+    require_outputs(settings, [*sources, *settings.signature_files, settings.token_file])
     if math.isnan(patience + settings.idle_percent + settings.idle_minutes):
         raise UsageError("--timeout, --idle-percent and --idle-minutes must be numbers")
     start, end = _moment("--since", since, now), _moment("--until", until, now)
@@ -81,7 +82,7 @@ def diagnose(
         load_catalogue(settings.signature_files), asking, Idleness(settings.idle_percent, settings.idle_minutes)
     )
     report = answer(gather(sources, request))
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)
 
 

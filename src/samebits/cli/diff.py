@@ -11,7 +11,7 @@ from ..check.diff_records import diff_records
 from ..model.errors import FormatError, UsageError
 from ..model.findings import Report
 from ..runs.opening import is_record
-from .output import report_options, require_html_folder, show
+from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
@@ -24,6 +24,7 @@ from .settings import load_settings
     metavar="NAME",
     help="For checkpoints: leave out this key or file, such as 'config.*_dir'. May be repeated.",
 )
+@store_option
 @report_options
 def diff(first: str, second: str, ignore: tuple[str, ...], **flags: Any) -> None:
     """Compare two records, or two checkpoints, by their content.
@@ -34,9 +35,9 @@ def diff(first: str, second: str, ignore: tuple[str, ...], **flags: Any) -> None
     Exits with 0 for same, 1 for different, 2 for unreadable input and 3 for inconclusive.
     """
     settings = load_settings(flags)
-    require_html_folder(settings.html)
+    require_outputs(settings, [first, second])
     report = _compare(first, second, ignore)
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)
 
 

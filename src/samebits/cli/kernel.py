@@ -17,7 +17,7 @@ from ..report.progress import ErrorStreamProgress
 from ..testing.kernels.reports import judge_kernels
 from ..testing.kernels.request import REQUIRABLE, SKIPPABLE, Request
 from ..testing.kernels.running import DEFAULT_TIMEOUT, Limits, default_memory_limit
-from .output import report_options, require_html_folder, show
+from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings, parse_size
 
 _LEAST_MEMORY = 256 << 20
@@ -45,6 +45,7 @@ _POSITIVE = click.FloatRange(0, 1e9, min_open=True)
 )
 @click.option("--memory", metavar="SIZE", help="For a candidate's process.  [default: three quarters of what is free]")
 @click.option("--quiet", is_flag=True, default=None, help="Show no progress.")
+@store_option
 @report_options
 def kernel(
     candidates: tuple[str, ...],
@@ -66,7 +67,6 @@ def kernel(
     Exits with 0 for healthy, 1 if any is faulty, 2 for unreadable input and 3 for inconclusive.
     """
     settings = load_settings({"compile": flags.pop("compiled"), **flags})
-    require_html_folder(settings.html)
     if math.isnan(patience + (settings.factor or 0)):
         raise UsageError("--timeout and --factor must be numbers")
     if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
@@ -80,13 +80,11 @@ def kernel(
     memory = default_memory_limit() if settings.memory is None else parse_size(str(settings.memory), "--memory")
     if memory < _LEAST_MEMORY and settings.memory is not None:
         raise UsageError(f"--memory {settings.memory} is less than torch itself needs; give a size such as 4G")
-    sources = {os.path.realpath(file) for request in requests for file in (request.file, request.problem) if file}
-    if settings.html and os.path.realpath(settings.html) in sources:
-        raise UsageError(f"--html {settings.html} would overwrite a file that is to be judged")
+    require_outputs(settings, [file for request in requests for file in (request.file, request.problem)])
     require_torch("judging a kernel")
     say = (lambda _: None) if settings.quiet else ErrorStreamProgress().say
     report = judge_kernels(requests, Limits(patience, memory), say)
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from rich.console import Console
 from ..model.errors import UsageError
 from ..model.findings import Report
 from ..model.pins import PINS
+from ..report.secrets import with_command
 from ..report.terminal import render_terminal
+from .settings import Settings
 
 _MAX_WIDTH = 100
 
@@ -27,26 +30,66 @@ signatures_option = click.option(
 )
 
 
+_REPORT_OPTIONS = (
+    click.option("--json", is_flag=True, default=None, help="Print the report as JSON."),
+    click.option("--html", metavar="FILE", help="Also write the report as a web page."),
+    click.option("--junit", metavar="FILE", help="Also write the report as JUnit XML."),
+    click.option(
+        "--github/--no-github", default=None, help="Annotate the faulty line.  [default: within GitHub Actions]"
+    ),
+)
+
+
 def report_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    command = click.option("--html", metavar="FILE", help="Also write the report as a web page.")(command)
-    return click.option("--json", is_flag=True, default=None, help="Print the report as JSON.")(command)
+    for option in reversed(_REPORT_OPTIONS):
+        command = option(command)
+    return command
 
 
-def require_html_folder(html: str | None) -> None:
-    """Find out before the runs, not after them."""
-    if html is not None and (Path(html).is_dir() or not Path(html).parent.is_dir()):
-        raise UsageError(f"--html {html} must name a file in a folder that exists")
+def require_outputs(settings: Settings, inputs: Iterable[str | None] = ()) -> None:
+    """Find out before the work, not after it, that a file cannot be written, or is one of those that we read."""
+    taken = {os.path.realpath(path): "a file that this command uses" for path in inputs if path and "\0" not in path}
+    for option, file in (("--html", settings.html), ("--junit", settings.junit)):
+        if file is None:
+            continue
+        if os.path.isdir(file) or not file or "\0" in file or not os.path.isdir(os.path.dirname(file) or "."):
+            raise UsageError(f"{option} {file} must name a file in a folder that exists")
+        if not os.access(file if os.path.exists(file) else os.path.dirname(file) or ".", os.W_OK):
+            raise UsageError(f"{option} {file} cannot be written")
+        if what := taken.get(os.path.realpath(file)):
+            raise UsageError(f"{option} {file} would overwrite {what}")
+        taken[os.path.realpath(file)] = f"the file of {option}"
 
 
-def show(report: Report, as_json: bool, html: str | None) -> None:
-    if as_json:
+def publish(report: Report, settings: Settings) -> None:
+    """Keep a new report, with the command that made it, and show it."""
+    report = with_command(report, ["samebits", *sys.argv[1:]])
+    settings.open_store().keep_report(report)
+    show(report, settings)
+
+
+def show(report: Report, settings: Settings) -> None:
+    if settings.json:
         click.echo(report.to_json())
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         console = Console()
         console.print(render_terminal(report, min(console.width, _MAX_WIDTH)), soft_wrap=True)
-    if html is not None:
-        from ..report.html import render_html
+    if os.environ.get("GITHUB_ACTIONS") == "true" if settings.github is None else settings.github:
+        from ..report.ci import render_annotations
 
-        Path(html).write_text(render_html(report), encoding="utf-8", errors="replace")
+        for command in render_annotations(report):
+            click.echo(command, err=True)  # the runner reads both streams, and --json needs the other for itself
+    if settings.junit is not None:
+        from ..report.ci import render_junit
+
+        Path(settings.junit).write_text(render_junit(report), encoding="utf-8")
+    if settings.html is not None:
+        write_page(report, Path(settings.html))
+
+
+def write_page(report: Report, path: Path) -> None:
+    from ..report.html import render_html
+
+    path.write_text(render_html(report), encoding="utf-8", errors="replace")

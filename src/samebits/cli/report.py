@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ..check.session import open_store
-from ..model.errors import StoreBusyError
+from ..model.errors import StoreBusyError, UsageError
 from ..report.progress import ErrorStreamProgress
-from .output import report_options, require_html_folder, show, store_option
+from ..runs.reports import read_report
+from .output import report_options, require_outputs, show, store_option, write_page
 from .settings import load_settings
 
 
@@ -20,13 +23,26 @@ from .settings import load_settings
 @store_option
 @report_options
 def report(identifier: str | None, **flags: Any) -> None:
-    """Show the saved report ID, or the latest. Exits as its check did."""
+    """Show the saved report ID, or the latest, and make a web page of it. ID may also be a file made by --json.
+
+    Exits with 0 for same or healthy, 1 for different or faulty, 2 for unreadable input and 3 for inconclusive.
+    """
     settings = load_settings(flags)
-    require_html_folder(settings.html)
-    store = settings.open_store()
+    require_outputs(settings, [identifier])
+    store, progress = settings.open_store(), ErrorStreamProgress()
     if store.has_writes_to_undo:
-        with contextlib.suppress(StoreBusyError), open_store(store, ErrorStreamProgress()):
+        with contextlib.suppress(StoreBusyError), open_store(store, progress):
             pass  # opening it puts back the files of a check that was killed
-    saved = store.load_report(identifier)
-    show(saved, settings.json, settings.html)
+    if identifier is None or identifier.isdecimal():
+        saved = store.load_report(identifier)
+    elif os.path.exists(identifier) and not os.path.isdir(identifier):
+        saved = read_report(Path(identifier))
+    else:
+        raise UsageError(f"there is no report {identifier}; give the number of a saved one, or a file made by --json")
+    show(saved, settings)
+    if store.exists() and not (settings.html or settings.json or settings.junit):
+        with contextlib.suppress(OSError):  # the store may be another user's
+            store.reports.mkdir(exist_ok=True)
+            write_page(saved, page := store.reports / "report.html")
+            progress.say(f"the page is in {os.path.relpath(page)}; --html FILE puts it elsewhere")
     sys.exit(saved.verdict.exit_status)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..watch.self_test import report_of_self_test, run_self_test
-from .output import report_options, require_html_folder, show
+from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
@@ -20,11 +20,12 @@ from .settings import load_settings
     metavar="DIR",
     help="Test the disk of this folder. May be repeated.  [default: the temporary folder]",
 )
+@store_option
 @report_options
 def selftest(disk: tuple[str, ...], **flags: Any) -> None:
     """Test this node in a few seconds: computations with known answers, memory, disk, and the health of its GPUs."""
     settings = load_settings(flags)
-    require_html_folder(settings.html)
+    require_outputs(settings)
     report = report_of_self_test(run_self_test(folders=disk))
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)

@@ -64,6 +64,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     quiet: bool = False
     json: bool = False
     html: str | None = None
+    junit: str | None = None
+    github: bool | None = None
 
     @property
     def signature_files(self) -> tuple[str, ...]:

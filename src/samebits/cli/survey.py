@@ -13,7 +13,7 @@ from ..checkpoint.needs import require_torch
 from ..model.pins import PINS_VARIABLE
 from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
-from .output import report_options, require_html_folder, show
+from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
@@ -25,6 +25,7 @@ from .settings import load_settings
 )
 @click.option("--list", "only_list", is_flag=True, help="Name the ops, and run none.")
 @click.option("--quiet", is_flag=True, default=None, help="Show no progress.")
+@store_option
 @report_options
 def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **flags: Any) -> None:
     """Run PyTorch's ops, forward and backward, and list those that vary between runs, thread counts or batch sizes.
@@ -34,7 +35,7 @@ def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **
     Exits with 0 if none was seen to vary, 1 if any was, and 3 if none was but some could not be run.
     """
     settings = load_settings(flags)
-    require_html_folder(settings.html)
+    require_outputs(settings)
     require_torch("the survey")
     if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # else a thread spins while the one it waits for has no core
@@ -51,7 +52,7 @@ def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **
         rows += running.survey(ops, conditions)
     threads = [conditions.threads, *conditions.other_threads]
     report = reporting.report_of(rows, running.describe(conditions), runs, threads, _notes(device))
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)
 
 

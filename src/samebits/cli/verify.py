@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from ..checkpoint.needs import require_torch
-from .output import report_options, require_html_folder, show
+from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
 @click.command()
 @click.argument("directory")
+@store_option
 @report_options
 def verify(directory: str, **flags: Any) -> None:
     """Read every checkpoint that a Checkpointer has saved in DIRECTORY, and name each damaged tensor and file.
@@ -23,10 +24,10 @@ def verify(directory: str, **flags: Any) -> None:
     Exits with 0 for healthy, 1 if any is damaged, 2 for unreadable input and 3 if there is no checkpoint.
     """
     settings = load_settings(flags)
-    require_html_folder(settings.html)
+    require_outputs(settings)
     require_torch("verifying checkpoints")
     from ..checkpoint.verify import verify_checkpoints
 
     report = verify_checkpoints(directory)
-    show(report, settings.json, settings.html)
+    publish(report, settings)
     sys.exit(report.verdict.exit_status)

@@ -24,7 +24,7 @@ from ..watch.loop import Options
 from ..watch.node import Work
 from ..watch.summary import GAVE_UP
 from ..watch.telling import say
-from .output import pin_option, report_options, require_html_folder, show, signatures_option, store_option
+from .output import pin_option, publish, report_options, require_outputs, signatures_option, store_option
 from .settings import load_settings
 
 _SECONDS = click.FloatRange(0, min_open=True)
@@ -84,7 +84,7 @@ def watch(command: tuple[str, ...], record: str | None, job: str | None, inject:
     if math.isnan(settings.hang_timeout + settings.grace):
         raise UsageError("--hang-timeout and --grace must be numbers of seconds")
     require_program(command[0], os.getcwd())
-    require_html_folder(settings.html)
+    require_outputs(settings, [*command, record, settings.events])
     for option, file in (("--events", settings.events), ("--exclude-file", settings.exclude_file)):
         if file is not None and (os.path.isdir(file) or not os.path.isdir(os.path.dirname(file) or ".")):
             raise UsageError(f"{option} {file} must name a file in a folder that exists")
@@ -108,5 +108,5 @@ def watch(command: tuple[str, ...], record: str | None, job: str | None, inject:
         status, report = session.watch(request, settings.open_store())
     if report is not None:
         with contextlib.suppress(OSError):  # the scheduler must get the status even if the log is gone
-            show(report, settings.json, settings.html)
+            publish(report, settings)
     sys.exit(status)

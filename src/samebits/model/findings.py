@@ -222,6 +222,7 @@ class Report:
     tally: Tally | None = None
     candidates: tuple[Candidate, ...] = ()
     ops: tuple[SurveyedOp, ...] = ()
+    command: str | None = None  # ours, with its tokens and passwords masked
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)

@@ -5,26 +5,25 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import json
 import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import msgspec
-
 from ..journal.undo import Outcome, accept_as_left, undo
-from ..model.errors import FormatError, StoreBusyError, UsageError
-from ..model.findings import REPORT_FORMAT, Report
+from ..model.errors import StoreBusyError, UsageError
+from ..model.findings import Report
 from ..model.plan import journal_folder
+from .reports import read_report
 
 DEFAULT_NAME = ".samebits"
 DEFAULT_LIMIT_BYTES = 2 << 30
 MAX_CHECKS = 20
 
 _MARKER = "samebits-store-1"
+_REPORTS = "reports"
 _PACKAGE = Path(__file__).resolve().parents[1]
 _PROBE_PARTS = (
     *("__init__.py", "torch_private", "dataflow"),
@@ -44,6 +43,7 @@ class Store:
         self.originals = self.path / "originals"  # never pruned
         self.set_aside = self.path / "set-aside"  # likewise: checkpoints that a watch has distrusted
         self.watched = self.path / "watch"  # a folder for each job that has not finished
+        self.reports = self.path / _REPORTS  # of the commands that leave nothing else
         self._checks = self.path / "checks"
 
     def exists(self) -> bool:
@@ -113,38 +113,42 @@ class Store:
             _copy(_PACKAGE / name, target / name)
         return str(target / "probe" / "boot")
 
-    def new_check(self) -> Path:
+    def new_check(self, parent: Path | None = None) -> Path:
         (self.path / ".gitignore").write_text("*\n")
-        number = max((int(folder.name) for folder in self.checks()), default=0)
+        number = max((int(folder.name) for folder in (*self.checks(), *self.checks(self.reports))), default=0)
         while True:
             number += 1
-            with contextlib.suppress(FileExistsError):  # a watch holds no lock on the store
-                (folder := self._checks / str(number)).mkdir(parents=True)
+            with contextlib.suppress(FileExistsError):  # only a check holds a lock on the store
+                (folder := (parent or self._checks) / str(number)).mkdir(parents=True)
                 return folder
 
-    def checks(self) -> list[Path]:
+    def checks(self, parent: Path | None = None) -> list[Path]:
         """Oldest first."""
-        folders = self._checks.iterdir() if self._checks.is_dir() else ()
+        parent = parent or self._checks
+        folders = parent.iterdir() if parent.is_dir() else ()
         return sorted((folder for folder in folders if folder.name.isdecimal()), key=lambda folder: int(folder.name))
 
     def save_report(self, check: Path, report: Report) -> None:
         (check / "report.part").write_text(report.to_json())
         (check / "report.part").rename(check / "report.json")
 
+    def keep_report(self, report: Report) -> None:
+        """The verdict stands, and is printed, even where nothing can be written."""
+        with contextlib.suppress(OSError, UsageError):
+            if not self.exists():
+                self.create()
+            self.save_report(self._checks / report.id if report.id else self.new_check(self.reports), report)
+            for folder in self.checks(self.reports)[:-MAX_CHECKS]:
+                _remove(folder)
+
     def load_report(self, identifier: str | None) -> Report:
-        paths = {folder.name: folder / "report.json" for folder in self.checks() if (folder / "report.json").exists()}
+        folders = sorted([*self.checks(), *self.checks(self.reports)], key=lambda folder: int(folder.name))
+        paths = {folder.name: folder / "report.json" for folder in folders if (folder / "report.json").exists()}
         if not paths:
             raise UsageError(f"there are no saved reports in {self.path}")
         if identifier is not None and identifier not in paths:
             raise UsageError(f"there is no report {identifier}; the saved ones are {', '.join(paths)}")
-        path = paths[identifier or list(paths)[-1]]
-        try:
-            fields = json.loads(path.read_bytes())
-            if isinstance(fields, dict) and fields.get("format", 0) > REPORT_FORMAT:
-                raise FormatError(f"{path} was written by a newer samebits; upgrade to read it")
-            return msgspec.convert(fields, Report)
-        except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
-            raise FormatError(f"{path} is not a samebits report: {error}") from None
+        return read_report(paths[identifier or list(paths)[-1]])
 
     def prune(self) -> list[Path]:
         """Keep within the limits, oldest first. Returns what had to go from the newest check."""
@@ -164,10 +168,16 @@ class Store:
 
     def clean(self) -> int:
         """Remove every saved check, and return how many there were."""
-        count = len(self.checks())
+        count = len(self.checks()) + len(self.checks(self.reports))
         _remove(self._checks)
+        _remove(self.reports)
         _remove(self.path / "probe")
         return count
+
+
+def furniture(names: Collection[str]) -> tuple[str, ...]:
+    """Of a folder with these files: if it is a store, the names in it that tell nothing of any job."""
+    return (_MARKER, ".gitignore", _REPORTS, "probe") if _MARKER in names else ()
 
 
 def _copy(source: Path, target: Path) -> None:

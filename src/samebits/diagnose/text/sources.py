@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 from ...model.errors import UsageError
+from ...runs.store import furniture
 
 PIECE_BYTES = 1 << 20
 MAX_FILES, MAX_DEPTH = 100_000, 32
@@ -45,7 +46,8 @@ def files_in(folder: str) -> list[str]:
         found.append(error.filename)  # to be reported when it is opened
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if name != ".git")
+        left_out = {".git", *furniture(names)}
+        folders[:], names = sorted({*folders} - left_out), list({*names} - left_out)
         if os.path.relpath(parent, folder).count(os.sep) >= MAX_DEPTH:
             raise UsageError(f"{folder} has folders nested over {MAX_DEPTH} deep")
         found += filter(os.path.isfile, (os.path.join(parent, name) for name in sorted(names)))
