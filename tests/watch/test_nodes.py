@@ -77,6 +77,7 @@ def test_torchruns_options_are_read_and_rewritten():
     assert " ".join(command).endswith("a --nnodes 3 --node-rank 1 --nproc-per-node 6 pkg.train --nnodes 9")
     assert variables == {"CUDA_VISIBLE_DEVICES": "7,6,3,2,1,0"}
     assert not Torchrun.find(["srun", "torchrun", "train.py"], {}).is_whole_command
+    assert Torchrun.find(["python3.13t", "-m", "torch.distributed.run", "train.py"], {}).is_whole_command
     assert Torchrun.find(["python", "train.py"], {}) is None
 
 

@@ -11,6 +11,7 @@ from ..model.findings import Finding, Location
 from ..model.plan import PLAN_VARIABLE
 from ..model.records import DECISIVE, PROBE_FAILED, Record
 from ..model.runs import Ending, Run
+from ..model.statuses import cause_of_status
 from .compare import may_be_swapped, pair_trainers, tasks_overlap
 from .explain import relative_to
 
@@ -101,8 +102,7 @@ def _failure(run: Run, name: str, when: str) -> Finding | None:
         return Finding("crash", summary, advice=advice, output=_telling_lines(run.output))
     number = -(run.status or -signal.SIGKILL)
     summary = f"{name} was ended by signal {number} ({signal.strsignal(number)}) {when}."
-    cause = "killed" if number in (signal.SIGKILL, signal.SIGTERM) else "crash"
-    return Finding(cause, summary, advice=advice, output=_telling_lines(run.output))
+    return Finding(cause_of_status(-number)[0], summary, advice=advice, output=_telling_lines(run.output))
 
 
 def _stall(run: Run, name: str, when: str) -> Finding | None:

@@ -22,12 +22,15 @@ _ADDR_NO_RANDOMIZE = 0x40000
 _OFFLINE = {"COMET_START_ONLINE": "0", "NEPTUNE_MODE": "offline", "CLEARML_OFFLINE_MODE": "1"}
 
 
+def is_python(program: str) -> bool:
+    return re.fullmatch(r"python[\d.]*t?", os.path.basename(program)) is not None
+
+
 def variation_for(number: int, command: Sequence[str], environment: Mapping[str, str]) -> Variation:
     """What to provoke in the run `number`, counted from 0. What `environment` sets is left alone."""
     # Python varies its hash seed by itself. Choosing it lets a traced run repeat an earlier one, but a shell
     # script would take our value for the user's.
-    is_python = re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0]))
-    chooses_seed = is_python and "PYTHONHASHSEED" not in environment
+    chooses_seed = is_python(command[0]) and "PYTHONHASHSEED" not in environment
     return Variation(
         hash_seed=random.SystemRandom().randrange(1, 2**32) if chooses_seed else None,
         memory_byte=None if "MALLOC_PERTURB_" in environment else _MEMORY_BYTES[number % len(_MEMORY_BYTES)],

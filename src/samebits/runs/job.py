@@ -18,6 +18,7 @@ import psutil
 from ..model.plan import STACK_SIGNAL, Plan
 from ..model.records import RECORD_SUFFIX, STACK_SUFFIX, Record
 from .reading import RecordReader
+from .stacks import main_thread_in
 
 _START_KEEPER = "import sys; sys.path[:] = sys.argv[2:]; from samebits.runs.keeper import main; main(sys.argv[1])"
 _TAIL_BYTES = 64 << 10
@@ -112,14 +113,3 @@ class Job:
 
 def is_local(record: Record) -> bool:
     return record.process is not None and record.process.host == os.uname().nodename
-
-
-def main_thread_in(dump: str) -> tuple[tuple[str, int, str], ...]:
-    """File, line and function, innermost first, from the last of faulthandler's dumps."""
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump.strip().split("\n\n")[-1])
-    return tuple((_unescape(file), int(line), function) for file, line, function in frames)
-
-
-def _unescape(name: str) -> str:
-    """faulthandler writes ASCII."""
-    return re.sub(r"\\(?:x(\w\w)|u(\w{4})|U(\w{8}))", lambda match: chr(int(match[0][2:], 16)), name)

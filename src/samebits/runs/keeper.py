@@ -7,7 +7,6 @@ The keeper answers with JSON lines on standard output.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import json
 import os
@@ -24,14 +23,11 @@ from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, Change, Effect, Guard
 from ..model.plan import Plan
 from . import seccomp
 from .fetching import Fetching
+from .processes import adopt_orphans, descendants, end_processes, signal_on_parents_death
 from .settling import Settler
 
 _TICK_SECONDS = 0.02
 _GRACE_SECONDS = 10
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-# These must get the chance to end their work elsewhere. Everything else is killed outright, since a script's
-# own handler might upload a model or requeue a job.
-REMOTE_LAUNCHERS = frozenset({"srun", "mpirun", "mpiexec", "orterun", "prterun", "pdsh", "ssh", "docker", "podman"})
 
 
 class Keeper:
@@ -48,7 +44,7 @@ class Keeper:
     def run(self, environment: dict[str, str]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans and daemons stay our descendants
+        adopt_orphans()
         try:
             self._start(environment)
             _tell(guarded=self._listener is not None)
@@ -66,7 +62,7 @@ class Keeper:
         use_filter = seccomp.is_supported() and environment.get("SAMEBITS_SECCOMP") != "0" and _can_read_memory()
 
         def in_child() -> None:
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            signal_on_parents_death(signal.SIGKILL)
             listener = seccomp.install_filter() if use_filter else None
             socket.send_fds(theirs, [b"."], [] if listener is None else [listener])
 
@@ -100,7 +96,7 @@ class Keeper:
         self._reap()
         with contextlib.suppress(OSError):
             os.utime(self._guard.log.heartbeat)
-            self._settler.tick(lambda: [process.pid for process in _descendants()])
+            self._settler.tick(lambda: [process.pid for process in descendants()])
 
     def _answer(self, listener: int) -> None:
         request = seccomp.receive(listener)
@@ -138,20 +134,9 @@ class Keeper:
             pass
         deadline = time.monotonic() + _GRACE_SECONDS
         asked: set[psutil.Process] = set()
-        # Parents come first, so that no shell goes on to its next command and no launcher restarts a worker.
-        while (processes := _descendants()) and time.monotonic() < deadline + _GRACE_SECONDS:
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    if process.name() not in REMOTE_LAUNCHERS or time.monotonic() > deadline:
-                        process.kill()
-                    elif process not in asked:
-                        asked.add(process)
-                        process.terminate()
+        while (processes := descendants()) and time.monotonic() < deadline + _GRACE_SECONDS:
+            end_processes(processes, asked, is_overdue=time.monotonic() > deadline)
             self._serve(watch_host=False)
-
-
-def _descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
 
 
 def _can_read_memory() -> bool:
@@ -161,11 +146,6 @@ def _can_read_memory() -> bool:
             return int(file.read()) < 2
     except OSError:
         return os.path.exists("/proc/self/mem")
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def _tell(**message: object) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import select
 import signal
@@ -16,12 +15,13 @@ import psutil
 
 from ..model.errors import UsageError
 from ..model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
+from ..model.statuses import shell_status
+from .processes import adopt_orphans, descendants, signal_on_parents_death
 
 _PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
     *(signal.SIGALRM, signal.SIGXCPU, signal.SIGURG, signal.SIGCONT),
 }
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SI_KERNEL = 0x80
 _POLL_SECONDS = 0.1
 _SIBLING_SECONDS, _LAGGARD_SECONDS = 20, 120
@@ -60,14 +60,13 @@ def warn_at_end(is_needless: Callable[[], bool], warning: str) -> None:
 
 def run_until_done(command: Sequence[str], environment: Mapping[str, str], signals: str) -> int | None:
     """The job's wait status, or None if it was ended because its trainers were done."""
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not (job := os.fork()):
         try:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            signal_on_parents_death(signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             give_way(command, environment)
         except UsageError as error:
@@ -94,7 +93,7 @@ def exit_as(status: int) -> NoReturn:
             signal.signal(-code, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
         os.kill(os.getpid(), -code)
-    sys.exit(code if code >= 0 else 128 - code)
+    sys.exit(shell_status(code))
 
 
 def _is_done(signals: str) -> bool:
@@ -106,7 +105,7 @@ def _is_done(signals: str) -> bool:
     if not done:
         return False
     stepping = {int(name) for name in times if name.isdigit()}
-    alive = {process.pid for process in psutil.Process().children(recursive=True) if _is_running(process)}
+    alive = {process.pid for process in descendants() if _is_running(process)}
     for pid in done - alive:  # another's child, as under srun: without its file, it exits by itself
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(signals, str(pid)))
@@ -141,7 +140,7 @@ def _is_helper(process: psutil.Process) -> bool:
 def _end_descendants() -> None:
     """All are frozen first, so that no launcher complains of its workers' end, or starts them again."""
     processes: set[psutil.Process] = set()
-    while new := [process for process in psutil.Process().children(recursive=True) if process not in processes]:
+    while new := [process for process in descendants() if process not in processes]:
         for process in new:
             with contextlib.suppress(psutil.Error):
                 process.suspend()

@@ -16,7 +16,7 @@ from ..model.records import Record
 from ..model.runs import Ending
 from .checkpointing import BackgroundSaves
 from .job import Job, is_local
-from .keeper import REMOTE_LAUNCHERS
+from .processes import REMOTE_LAUNCHERS
 
 DEFAULT_TIMEOUT_SECONDS = 600
 IDLE_SECONDS = 60

@@ -6,7 +6,6 @@ It takes orders on a socket, and answers with the command's status.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import select
 import signal
@@ -22,12 +21,11 @@ import psutil
 
 from ..model.pulses import CONTROL_FILE, WIND_DOWN_SECONDS, Control, note_reaped, pulse_file
 from ..model.records import STACK_SUFFIX
-from ..runs.keeper import REMOTE_LAUNCHERS
+from ..runs.processes import adopt_orphans, descendants, end_processes, signal_on_parents_death
 
 START, SIGNAL, KILL, RELEASE, WIND_DOWN = "start", "signal", "kill", "release", "wind-down"
 # A scheduler sends these to every process. They are the watch's to answer.
 _IGNORED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _REMOTE_SECONDS, _LAST_SECONDS = 10, 60
 _NOT_FOUND = 127
 
@@ -38,7 +36,7 @@ class Keeper:
         self._job: subprocess.Popen[bytes] | None = None
 
     def run(self) -> None:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         signal.pthread_sigmask(signal.SIG_SETMASK, _IGNORED)
         woken, waking = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waking)
@@ -72,7 +70,7 @@ class Keeper:
 
     def _start(self) -> None:
         def in_child() -> None:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+            signal_on_parents_death(signal.SIGTERM)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
         try:
@@ -95,10 +93,10 @@ class Keeper:
 
     def _wind_down(self) -> None:
         """Each rank ends by itself when its saves are done. A launcher would end the others with the first."""
-        ranks = [p for p in _descendants() if os.path.exists(pulse_file(self._folder, p.pid) + STACK_SUFFIX)]
+        ranks = [p for p in descendants() if os.path.exists(pulse_file(self._folder, p.pid) + STACK_SUFFIX)]
         for rank in ranks:
             with contextlib.suppress(psutil.Error):
-                for parent in set(rank.parents()).intersection(_descendants()).difference(ranks):
+                for parent in set(rank.parents()).intersection(descendants()).difference(ranks):
                     parent.suspend()
         with contextlib.suppress(OSError, ValueError):
             replace(Control.parse(Path(self._folder, CONTROL_FILE).read_bytes()), stop="end").save(self._folder)
@@ -110,22 +108,11 @@ class Keeper:
             time.sleep(0.05)
 
     def _kill_all(self) -> None:
-        """Parents come first, so that no shell goes on to its next command and no launcher restarts a worker."""
         began, asked = time.monotonic(), set[psutil.Process]()
-        while (processes := _descendants()) and (waited := time.monotonic() - began) < _LAST_SECONDS:
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    if process.name() not in REMOTE_LAUNCHERS or waited > _REMOTE_SECONDS:
-                        process.kill()
-                    elif process not in asked:
-                        asked.add(process)
-                        process.terminate()
+        while (processes := descendants()) and (waited := time.monotonic() - began) < _LAST_SECONDS:
+            end_processes(processes, asked, is_overdue=waited > _REMOTE_SECONDS)
             time.sleep(0.01)
             self._reap()
-
-
-def _descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
 
 
 def _is_at_work(process: psutil.Process) -> bool:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..runs.environment import is_python
+
 _WITHOUT_VALUE = ("--standalone", "-m", "--module", "--no-python", "--run-path", "--virtual-local-rank")
 _ENDPOINT_PORT, _MASTER_PORT = 29400, 29500  # torchrun's defaults
 
@@ -45,8 +47,7 @@ class Torchrun:
     @property
     def is_whole_command(self) -> bool:
         """Then nothing of the user's runs before it."""
-        is_python = re.fullmatch(r"python[\d.]*", os.path.basename(self.command[0])) is not None
-        return self.first == 1 or (is_python and self.command[1] == "-m" and self.first == 3)
+        return self.first == 1 or (is_python(self.command[0]) and self.command[1] == "-m" and self.first == 3)
 
     @property
     def nodes(self) -> int:

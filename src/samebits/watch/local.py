@@ -18,7 +18,7 @@ from pathlib import Path
 from ..model.plan import STACK_SIGNAL
 from ..model.pulses import Begun, Dumped, Pulse, Reaped, Seen, place_of_process_ids
 from ..model.records import STACK_SUFFIX
-from ..runs.job import main_thread_in
+from ..runs.stacks import main_thread_in
 
 _STATES = {b"T": "stopped", b"Z": "gone", b"X": "gone"}  # not "t": a debugger is somebody's wish
 _STARTED, _EXIT_CODE = 19, 49  # places in /proc/PID/stat, after the name

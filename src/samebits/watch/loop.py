@@ -10,6 +10,7 @@ from pathlib import Path
 from ..diagnose.catalogue import Catalogue
 from ..model.findings import Finding, Report
 from ..model.pulses import Control, Drill
+from ..model.statuses import shell_status
 from ..model.wording import count, duration, listed
 from . import DEFAULT_GRACE, DEFAULT_HANG_TIMEOUT, DEFAULT_RESTARTS, orders, policy, recoveries
 from .alarms import CANCELLING, Alarms
@@ -18,7 +19,6 @@ from .course import Wishes
 from .detectors.hangs import Hangs, stacks_of
 from .drills import describe
 from .fleet import Fleet
-from .following import Following, Listener
 from .herald import Herald
 from .incidents import Incident, Kind
 from .launchers import Torchrun
@@ -26,7 +26,8 @@ from .ledger import JobFolder
 from .metrics import Gauges
 from .placement import Placement
 from .policy import Decision, Verb
-from .storing import distrust
+from .setting_aside import distrust, set_aside_cut_short
+from .steering import Listener, Steering
 from .summary import GAVE_UP, Ending, report_of
 from .telling import Teller, say
 
@@ -66,7 +67,7 @@ class Loop:
         ending = self._pause()
         while ending is None:
             self._launch()
-            self._following.run()
+            self._steering.run()
             ending = self._conclude() or self._pause()
         return self._report(ending)
 
@@ -83,8 +84,8 @@ class Loop:
         drills = tuple(d for d in options.drills if d.fault == "slow" or describe(d) not in ledger.drilled)
         control = Control(ledger.attempts, drills=drills, distrusted=tuple(ledger.distrusted))
         listener = Listener(self._on_join, self._herald.on_drill, lambda found: self._on_tick(attempt, found))
-        self._following = Following(attempt, self._fleet, self._alarms, control, options.grace, listener)
-        self._following.is_always_gated, self._following.is_stopping = options.replays, True
+        self._steering = Steering(attempt, self._fleet, self._alarms, control, options.grace, listener)
+        self._steering.is_always_gated, self._steering.is_stopping = options.replays, True
 
     def _on_tick(self, attempt: Attempt, found: list[Incident]) -> None:
         self._herald.on_tick(attempt, self._hangs, found)
@@ -93,7 +94,7 @@ class Loop:
         self._ledger.attempts += 1
         self._ledger.is_running, self._ledger.has_given_up = True, False
         self._prepare()
-        self._following.is_stopping = False
+        self._steering.is_stopping = False
         self._herald.on_launch()
         for name in reversed(self._fleet.names):
             self._launch_on(name)
@@ -107,7 +108,7 @@ class Loop:
     def _launch_on(self, name: str) -> None:
         shape, ledger = self._placement.shape_on(name), self._ledger
         self._attempt.statuses[name] = None
-        launch = orders.Launch(self._following.control, shape, self._options.max_restarts > 0, ledger.attempts > 1)
+        launch = orders.Launch(self._steering.control, shape, self._options.max_restarts > 0, ledger.attempts > 1)
         self._fleet.order(launch, name)
 
     def _replays(self, step: int) -> bool:
@@ -120,39 +121,39 @@ class Loop:
 
     def _conclude(self) -> Ending | None:
         """Ends the attempt. None if another is to follow."""
-        following, attempt = self._following, self._attempt
-        for hang in [incident for incident in following.fatal if incident.kind is Kind.HANG]:
-            following.ask(orders.Dump())
+        steering, attempt = self._steering, self._attempt
+        for hang in [incident for incident in steering.fatal if incident.kind is Kind.HANG]:
+            steering.ask(orders.Dump())
             hang.amend(stacks=stacks_of(attempt.roster.ranks.values()))
             self._herald.tell(hang)
-        if attempt.suspicion is not None and not following.fatal and following.making_way is not None:
+        if attempt.suspicion is not None and not steering.fatal and steering.making_way is not None:
             self._herald.tell(attempt.suspicion)
-        verbs = {self._decide(incident).verb for incident in following.fatal}
-        status = following.stop(is_last=not verbs.isdisjoint((Verb.EXIT, Verb.GIVE_UP, Verb.MOVE)))
-        way, course, self._ledger.is_running = following.making_way, attempt.course, False
-        if course.replay is not None or not (following.fatal or way):
+        verbs = {self._decide(incident).verb for incident in steering.fatal}
+        status = steering.stop(is_last=not verbs.isdisjoint((Verb.EXIT, Verb.GIVE_UP, Verb.MOVE)))
+        way, course, self._ledger.is_running = steering.making_way, attempt.course, False
+        if course.replay is not None or not (steering.fatal or way):
             self._herald.prove(course)
         self._herald.note_the_rest(course)
-        if following.fatal or way:
-            self._set_aside(following.fatal)
+        if steering.fatal or way:
+            self._set_aside(steering.fatal)
         has_made_way = way is not None and (way.is_passed_on or way.saved_step(attempt.storing) is not None)
-        if status == 0 and not following.fatal and not has_made_way:
+        if status == 0 and not steering.fatal and not has_made_way:
             how = f"finished {count(course.reached, 'step')}" if course.last else "ended"
             return Ending(0, f"The job {how}", is_finished=True)
-        if way is not None and (way.is_for_the_job or not following.fatal):
+        if way is not None and (way.is_for_the_job or not steering.fatal):
             incident = way.incident(attempt.storing, course.offset, course.reached)
             incident.reached = course.reached
             self._herald.tell(incident)
             if way.is_for_the_job:
                 return self._made_way(incident, status)
-            following.fatal.append(incident)
-        return self._recover(max(reversed(following.fatal), key=lambda i: i.kind is not Kind.LOSS), status)
+            steering.fatal.append(incident)
+        return self._recover(max(reversed(steering.fatal), key=lambda i: i.kind is not Kind.LOSS), status)
 
     def _made_way(self, incident: Incident, status: int | None) -> Ending:
-        way = self._following.making_way
+        way = self._steering.making_way
         assert way is not None
-        status = _shell_status(status if status is not None and way.is_passed_on else -way.signal)
-        if any(other.trusted is not None for other in self._following.fatal):
+        status = shell_status(status if status is not None and way.is_passed_on else -way.signal)
+        if any(other.trusted is not None for other in self._steering.fatal):
             status = status or 128 + way.signal
         if way.signal in CANCELLING:
             incident.amend(action="none")
@@ -160,7 +161,7 @@ class Loop:
         return Ending(status, "The job has made way. The same command goes on with it")
 
     def _set_aside(self, incidents: list[Incident]) -> None:
-        places = self._attempt.storing.set_aside_cut_short(self._aside)
+        places = set_aside_cut_short(self._attempt.storing.unfinished, self._aside)
         for incident in incidents:
             if incident.trusted is not None:
                 self._folder.history.distrust_after(incident.trusted)
@@ -172,13 +173,13 @@ class Loop:
             say(f"set aside, as cut short or not to be trusted: {text}")
 
     def _recover(self, incident: Incident, status: int | None) -> Ending | None:
-        self._placement.ask_the_kernels(incident, self._following, self._options.hang_timeout)
+        self._placement.ask_the_kernels(incident, self._steering, self._options.hang_timeout)
         if self._options.max_restarts:
-            self._placement.examine(incident, self._following)
+            self._placement.examine(incident, self._steering)
         decision = self._decide(incident)
         incident.amend(action=decision.action)
         self._teller.event("decision", verb=decision.verb.value, reason=decision.reason, delay=decision.delay)
-        own_status = _shell_status(1 if status is None else status)
+        own_status = shell_status(1 if status is None else status)
         if decision.verb in (Verb.SHRINK, Verb.MOVE):
             self._placement.exclude(incident, decision)
         if decision.verb is Verb.MOVE:
@@ -196,11 +197,9 @@ class Loop:
 
     def _pause(self) -> Ending | None:
         """The back-off. A signal ends it, and the watch."""
-        following = self._following
-        following.wait(
-            lambda: following.is_told_to_end, min(self._ledger.not_before - time.time(), policy.LONGEST_DELAY)
-        )
-        if (way := following.making_way) is None or not way.is_for_the_job:
+        steering = self._steering
+        steering.wait(lambda: steering.is_told_to_end, min(self._ledger.not_before - time.time(), policy.LONGEST_DELAY))
+        if (way := steering.making_way) is None or not way.is_for_the_job:
             return None
         self._herald.tell(incident := way.incident(self._attempt.storing, None, 0))
         return self._made_way(incident, None)
@@ -230,7 +229,3 @@ class Loop:
         self._teller.event("end", status=ending.status, summary=ending.how)
         self._folder.is_finished = ending.is_finished
         return report_of(ledger, ending, course.reached if course.last else max(history.end - 1, 0), now, covered)
-
-
-def _shell_status(status: int) -> int:
-    return status if status >= 0 else 128 - status

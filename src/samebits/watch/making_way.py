@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..diagnose.jobs.exits import signal_name
 from ..model.findings import Finding
+from ..model.statuses import signal_name
 from ..model.wording import duration, ranks_in_words
 from .incidents import Incident, Kind
 from .roster import Roster

@@ -8,12 +8,12 @@ import time
 from ..diagnose.own import failure_of
 from . import orders, policy
 from .fleet import Fleet
-from .following import Following
 from .incidents import Incident
 from .kernel_log import with_its_cause
 from .launchers import Shape, Torchrun
 from .ledger import JobFolder
 from .policy import Decision, Rules, Verb
+from .steering import Steering
 from .summary import Ending, report_of
 from .telling import say
 
@@ -42,15 +42,15 @@ class Placement:
         can_shrink = can_go and torchrun is not None and last is not None and last.is_invariant
         return Rules(max_restarts, not self._fleet.is_linked, can_shrink, can_move=self._exclude_file is not None)
 
-    def ask_the_kernels(self, incident: Incident, following: Following, hang_timeout: float) -> None:
+    def ask_the_kernels(self, incident: Incident, steering: Steering, hang_timeout: float) -> None:
         before = incident.finding
         if failure_of(before).is_symptom:
-            told = {node: done.problems for node, done in following.ask(orders.ReadKernelLog()).items()}
+            told = {node: done.problems for node, done in steering.ask(orders.ReadKernelLog()).items()}
             incident.finding = with_its_cause(before, told, hang_timeout * (before.cause == "hang"))
             if incident.finding is not before:
                 say(f"{incident.finding.cause}, by the kernel's log: {incident.finding.summary}")
 
-    def examine(self, incident: Incident, following: Following) -> None:
+    def examine(self, incident: Incident, steering: Steering) -> None:
         """Wait for a node that has gone, or test one that has failed before."""
         node, fleet = incident.finding.node, self._fleet
         if node is None:
@@ -58,12 +58,12 @@ class Placement:
         if fleet.is_linked and node not in fleet.names:
 
             def is_back() -> bool:
-                return len(fleet.names) > len(following.attempt.statuses)
+                return len(fleet.names) > len(steering.attempt.statuses)
 
-            following.wait(lambda: is_back() or following.is_told_to_end, _REJOIN_SECONDS)
-            incident.failed_test = () if is_back() or following.is_told_to_end else ("it has not come back",)
+            steering.wait(lambda: is_back() or steering.is_told_to_end, _REJOIN_SECONDS)
+            incident.failed_test = () if is_back() or steering.is_told_to_end else ("it has not come back",)
         elif node in fleet.names and policy.wants_self_test(self._ledger.incidents):
-            done = following.ask(orders.SelfTest(), node).get(node)
+            done = steering.ask(orders.SelfTest(), node).get(node)
             incident.failed_test = ("it does not answer",) if done is None else done.problems
             incident.add_fact("self-test", "; ".join(incident.failed_test) or "passed")
 

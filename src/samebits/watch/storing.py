@@ -1,15 +1,11 @@
-"""Keeps track of what an attempt stores, and sets aside what a restart must not find."""
+"""Keeps track of what an attempt stores."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import time
-import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from ..model.findings import Finding
 from ..model.pulses import Asking, Moved, Pulse, Restored, Saved, Saving
@@ -20,7 +16,6 @@ from .roster import Process
 
 _REMEMBERED_SAVES = 1000
 _NEXT_FILE_SECONDS = 1.0  # in which a script may go on to another file of the same checkpoint
-_UNSEALED = ".samebits-incomplete"
 
 
 @dataclass
@@ -110,46 +105,7 @@ class Storing:
                 del self._asked[step]
         return bool(new)
 
-    def set_aside_cut_short(self, home: Path) -> list[str]:
-        """The files that a script was writing when it ended. Returns where they are now."""
-        paths = {*self._cut_short, *(path for paths in self._writing.values() for path in paths)}
-        broken = (path for path in sorted(paths) if os.path.isfile(path) and _is_cut_short(path))
-        return [moved for path in broken if (moved := _set_aside(path, home))]
-
-
-def distrust(ledger: Ledger, trusted: int, home: Path) -> list[str]:
-    """Take all that was stored after the step `trusted` out of a restart's reach. Returns where it is now."""
-    latest = {save.path or save.step: save for save in ledger.saves}.values()
-    bad = [save for save in latest if save.step > trusted or (save.step == trusted and not save.is_clean)]
-    ledger.saves, places = [save for save in latest if save not in bad], []
-    for save in (save for save in bad if save.path):
-        if save.by == "memory":
-            with contextlib.suppress(OSError):
-                Path(save.path, _UNSEALED).touch()
-        elif moved := _set_aside(save.path, home):
-            places.append(moved)
-        elif save.by == "checkpointer" and ("://" in save.path or os.path.exists(save.path)):
-            ledger.distrusted.append(save.path)
-            places.append(save.path)
-    return places
-
-
-def _is_cut_short(path: str) -> bool:
-    """torch.save writes a zip file, whose directory comes last. Of other formats we cannot tell."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file)
-    return False
-
-
-def _set_aside(path: str, home: Path) -> str | None:
-    """Into the store, or beside it if that is on another file system. Nothing is ever deleted or replaced."""
-    source = Path(path)
-    if not (source.is_file() or source.is_dir()) or Path.cwd().is_relative_to(source) or home.is_relative_to(source):
-        return None
-    for parent in (home, source.parent / ".samebits-set-aside"):
-        folder = parent / time.strftime("%Y%m%d-%H%M%S")
-        names = (folder / (source.name + f".{number}" * bool(number)) for number in range(1 << 20))
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            return str(source.rename(next(name for name in names if not name.exists())))
-    return None
+    @property
+    def unfinished(self) -> list[str]:
+        """The files that a script was writing when it ended, or had failed to write."""
+        return sorted({*self._cut_short, *(path for paths in self._writing.values() for path in paths)})

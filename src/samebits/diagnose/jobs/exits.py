@@ -1,47 +1,25 @@
-"""Reads how a process ended, and names the cause of a status."""
+"""Reads how a process ended, from its launcher's line in a log."""
 
 from __future__ import annotations
 
 import re
-import signal
 
 from ...model.findings import Location
+from ...model.statuses import SIGNALS
 from ..text.clocks import time_in
 from ..text.prefixes import Said
 from ..text.windows import Line
 from .signs import Exit
 
-# Linux's numbers, wherever the log is read.
-SIGNALS = {
-    1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL",
-    10: "SIGUSR1", 11: "SIGSEGV", 12: "SIGUSR2", 13: "SIGPIPE", 14: "SIGALRM", 15: "SIGTERM", 24: "SIGXCPU",
-}  # fmt: skip
 _NUMBERS = {name: number for number, name in SIGNALS.items()} | {
     "Killed": 9, "Segmentation fault": 11, "Bus error": 7, "Aborted": 6, "Illegal instruction": 4,
     "Floating point exception": 8, "Terminated": 15,
 }  # fmt: skip
-_SENT_BY_OTHERS = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2")
 _SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,7})|host +: (?P<host>\S+)|time +: ")
-
-
-def signal_name(number: int) -> str:
-    return SIGNALS.get(number) or next((s.name for s in signal.Signals if s == number), f"signal {number}")
 
 
 def signal_number(text: str) -> int:
     return int(text[:3]) if text.isdecimal() else _NUMBERS.get(text, 0)
-
-
-def cause_of_status(status: int, after_oom_kill: bool = False) -> tuple[str, str]:
-    """With a clause that says what happened."""
-    if status >= 0:
-        return "crash", f"exited with status {status}"
-    name = signal_name(-status)
-    if name == "SIGKILL" and after_oom_kill:
-        return "out-of-memory", "was killed by the kernel for lack of memory"
-    if name == "SIGXCPU":
-        return "time-limit", "used up its processor time"
-    return ("killed", f"was killed by {name}") if name in _SENT_BY_OTHERS else ("crash", f"died of {name}")
 
 
 def number_in(fields: dict[str, str], name: str) -> int | None:

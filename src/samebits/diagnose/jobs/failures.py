@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ...model.findings import Finding
+from ...model.statuses import cause_of_status, signal_name
 from ...model.wording import ranks_in_words
 from ..catalogue import usual_action
 from ..evidence import Failure
 from ..naming import sentence
 from .errors import EXCEPTION, brief
-from .exits import cause_of_status, number_in, signal_name, signal_number
+from .exits import number_in, signal_number
 from .signs import Episode, Exit, Sign
 from .waiting import seconds_waited, wait_of
 

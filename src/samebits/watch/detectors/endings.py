@@ -6,9 +6,9 @@ import signal
 from collections.abc import Iterable, Sequence
 
 from ...diagnose.jobs.errors import brief
-from ...diagnose.jobs.exits import cause_of_status
 from ...model.findings import Finding
 from ...model.pulses import Raised
+from ...model.statuses import cause_of_status
 from ...model.wording import ranks_in_words
 from ..incidents import Incident, Kind, locations_of
 from ..roster import Process, Roster

@@ -1,4 +1,4 @@
-"""Follows one attempt from its launch until all its processes have ended."""
+"""Steers one attempt from its launch until all its processes have ended."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..diagnose.jobs.exits import signal_name
 from ..model.pulses import PREEMPTING, Control, Done, Drilled, Holding, Pulse, Signalled
+from ..model.statuses import signal_name
 from ..model.wording import duration
 from . import orders
 from .alarms import CANCELLING, Alarms
@@ -34,7 +34,7 @@ class Listener:
     on_tick: Callable[[list[Incident]], None]
 
 
-class Following:
+class Steering:
     def __init__(
         self, attempt: Attempt, fleet: Fleet, alarms: Alarms, control: Control, grace: float, listener: Listener
     ) -> None:
