@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ..analysis.suspects import Suspect
 from ..model.pins import PINS
+from .halving import fewest
 
 _PAIR = 2
 _FURTHER_TRACES = 2
@@ -84,9 +85,13 @@ def _proposals(lab: Experiments, chosen: Sequence[str]) -> Iterator[list[str]]:
 
 def _settle(lab: Experiments, pins: list[str]) -> list[str] | None:
     """A pair may agree by luck, so a set that then fails its proof sends us back to a larger one."""
+
+    def cures(some: Sequence[str]) -> bool:
+        return lab.attempt(some, _PAIR) is Outcome.AGREED
+
     failed: list[list[str]] = []
-    while lab.attempt(pins, _PAIR) is Outcome.AGREED:
-        cure = _fewest(lab, [], pins) if len(pins) > _ONE_BY_ONE_UP_TO else list(pins)
+    while cures(pins):
+        cure = fewest(pins, cures) if len(pins) > _ONE_BY_ONE_UP_TO else list(pins)
         for pin in reversed(cure[:]):
             if not lab.is_needed(pin, [other for other in cure if other != pin]):
                 cure.remove(pin)
@@ -95,14 +100,3 @@ def _settle(lab: Experiments, pins: list[str]) -> list[str] | None:
             return cure
         failed.append(cure)
     return None
-
-
-def _fewest(lab: Experiments, kept: list[str], pins: list[str], has_kept_more: bool = False) -> list[str]:
-    """Which of `pins` must be added to `kept`, earlier ones preferred. It halves, as in Junker's QuickXplain."""
-    if has_kept_more and lab.attempt(kept, _PAIR) is Outcome.AGREED:
-        return []
-    if len(pins) == 1:
-        return pins
-    front, back = pins[: len(pins) // 2], pins[len(pins) // 2 :]
-    from_back = _fewest(lab, [*kept, *front], back, True)
-    return [*_fewest(lab, [*kept, *from_back], front, bool(from_back)), *from_back]

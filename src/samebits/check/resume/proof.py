@@ -19,7 +19,7 @@ from ...model.resume import KEPT_STATE, Mending, Mismatch, Part
 from ...model.runs import Ending, Run
 from ...model.wording import as_clause
 from ...runs.checkpointing import read_mismatches
-from .search import fewest
+from ..halving import fewest
 from .trials import Trial, Trials
 
 # What a checkpoint is expected to hold, likeliest first. The rest is tried only if these do not cure.

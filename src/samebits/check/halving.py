@@ -1,4 +1,4 @@
-"""Finds the fewest things that must be put back. It knows nothing of runs."""
+"""Finds the fewest remedies that cure: pins for a rerun, or state to put back for a resume."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 def fewest(remedies: Sequence[str], cures: Callable[[Sequence[str]], bool]) -> list[str]:
     """Of remedies that cure together, some that still cure, and of which none can be left out.
 
-    The likelier ones come first. Halving finds a few among many in a logarithmic number of trials.
+    The likelier ones come first. Halving, as in Junker's QuickXplain, finds a few among many in a logarithmic
+    number of trials.
     """
 
     def needed(given: list[str], open_ones: list[str], is_new: bool) -> list[str]:

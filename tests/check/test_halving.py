@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebits.check.resume.search import fewest
+from samebits.check.halving import fewest
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=40).filter(any))
