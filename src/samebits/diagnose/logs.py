@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ..model.wording import count, listed
 from .catalogue import Catalogue
 from .evidence import Evidence
+from .jobs.episodes import JobLog
 from .jobs.reader import JobReader
 from .jobs.signs import Episode
 from .jobs.tone import alarm_at_end
@@ -26,8 +27,9 @@ def read_log(
 ) -> list[Episode]:
     if b"<nvidia_smi_log" in head[:_SAMPLED_BYTES]:  # it may be all on one line
         head, pieces = head.replace(b"><", b">\r<"), (piece.replace(b"><", b">\r<") for piece in pieces)
-    kernel, smi, job = KernelReader(name, catalogue), SmiReader(name, catalogue), JobReader(name, catalogue)
-    scanned = scan(windows(pieces), [*kernel.cues, *smi.cues, *job.cues], job.on_window)
+    kernel, smi, reader = KernelReader(name, catalogue), SmiReader(name, catalogue), JobReader(name, catalogue)
+    job = reader.log
+    scanned = scan(windows(pieces), [*kernel.cues, *smi.cues, *reader.cues], job.on_window)
     job.finish()
     first, last = _samples(cleaned(head[:_SAMPLED_BYTES]), scanned.last.data[-_SAMPLED_BYTES:])
     episodes, faults = job.episodes, [*kernel.faults(), *smi.faults()]
@@ -69,7 +71,7 @@ def _samples(start: bytes, end: bytes) -> tuple[list[Said], list[Said]]:
     return [parse(row[:LINE_BYTES]) for row in first[:most]], [parse(row[:LINE_BYTES]) for row in last[-most:]]
 
 
-def _note_ending(job: JobReader, end: bytes, name: str, evidence: Evidence) -> None:
+def _note_ending(job: JobLog, end: bytes, name: str, evidence: Evidence) -> None:
     if job.survived is not None:
         evidence.notes.append(
             f"The job went on after line {job.survived.line} of {name}: {job.survived.source[0][1][:150]}"
