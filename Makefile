@@ -41,6 +41,7 @@ bench: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/write_pins.py
+	$(BIN)/python docs/write_commands.py
 
 # For CI. It leaves bytecode to the first import, and all but torch to uv, which does not read pip's settings.
 quick-install:

@@ -66,13 +66,19 @@ def preloaded(*modules):
         server.set_forkserver_preload(before)
 
 
-def forked_check(folder, *arguments, steps=20, quiet=True, **fields):
-    """The JSON report on `python train.py ARGUMENTS`."""
-    request = Request([sys.executable, "train.py", *arguments], steps, 2, **fields)
+@contextlib.contextmanager
+def forking():
     with (
         mock.patch.object(launch, "Job", ForkedJob),
         mock.patch.object(launch.Launcher, "_wait_for_another_second"),
         mock.patch.object(supervision, "_has_loaded_torch", lambda _: False),  # it has, before the probe is in
     ):
+        yield
+
+
+def forked_check(folder, *arguments, steps=20, quiet=True, **fields):
+    """The JSON report on `python train.py ARGUMENTS`."""
+    request = Request([sys.executable, "train.py", *arguments], steps, 2, **fields)
+    with forking():
         report = run_check(request, Store(Path(".samebits"), Path(folder)), ErrorStreamProgress(quiet))
     return json.loads(report.to_json())
