@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 
 import click
@@ -16,6 +17,7 @@ USAGE_STATUS = 2
 _COMMANDS = {
     "check": "Run a training command twice; if its bits differ, find why and prove a fix.",
     "clean": "Remove saved runs.",
+    "completion": "Print the script for completion in bash, zsh or fish.",
     "demo": "Find and fix the bug in a small bundled trainer.",
     "diagnose": "Say from its logs why a job died, and what to do.",
     "diff": "Compare two records, or two checkpoints.",
@@ -56,6 +58,12 @@ def samebits() -> None:
 
 
 def main() -> None:
+    if instruction := os.environ.get("_SAMEBITS_COMPLETE"):
+        from .completing import answer
+
+        if (text := answer(instruction, samebits, _COMMANDS)) is not None:
+            click.echo(os.fsencode(text))
+            return
     try:
         samebits(prog_name="samebits")
     except (SamebitsError, OSError) as error:
