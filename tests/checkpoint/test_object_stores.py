@@ -308,10 +308,10 @@ def test_messages_hold_no_secrets(s3, bucket):
 @pytest.mark.parametrize(
     ("url", "hidden", "advice"),
     [
-        ("s3://bucket", "fsspec", r"pip install 'samebits\[s3\]'"),
-        ("memory://run", "fsspec", "pip install fsspec"),
-        ("gs://bucket", "gcsfs", "pip install gcsfs"),
-        ("sftp://127.0.0.1/run", "paramiko", "pip install paramiko"),
+        ("s3://bucket", "fsspec", "pip install .*s3fs"),
+        ("memory://run", "fsspec", "pip install .*fsspec"),
+        ("gs://bucket", "gcsfs", "pip install .*gcsfs"),
+        ("sftp://127.0.0.1/run", "paramiko", "pip install .*paramiko"),
         ("s4://bucket", "nothing", "knows no s4://"),
         ("simplecache::memory://run", "nothing", "store's own URL"),
     ],

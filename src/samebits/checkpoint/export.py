@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.errors import CheckpointError, DamagedCheckpointError, UsageError
+from ..model.installing import install_command
 from ..model.wording import listed
 from .buffers import Buffer
 from .restoring.fetching import Fetcher, require_sizes
@@ -31,7 +32,7 @@ def export_safetensors(
         from safetensors import SafetensorError
         from safetensors.torch import save_file
     except ImportError:
-        raise UsageError("exporting needs the safetensors package: pip install safetensors") from None
+        raise UsageError(f"exporting needs the safetensors package: {install_command('safetensors')}") from None
     if os.path.lexists(file):
         raise UsageError(f"{os.fspath(file)} exists already; remove it, or name another file")
     folder = folder_at(checkpoint, storage_options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import shutil
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import click
 
 from ..check.request import Request
 from ..check.session import run_check
-from ..model.errors import UsageError
+from ..checkpoint.needs import require_torch
 from ..model.findings import Verdict
 from ..report.progress import ErrorStreamProgress
 from ..runs.store import DEFAULT_NAME, Store
@@ -28,8 +27,7 @@ _TRAINER = Path(__file__).parents[1] / "demo" / "train.py"
 @report_options
 def demo(**flags: Any) -> None:
     """Check a small trainer that seeds torch and still does not reproduce. Exits with 0 on proving a fix."""
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError("the demo needs PyTorch in this environment: pip install torch")
+    require_torch("the demo")
     settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     require_outputs(settings)
     progress = ErrorStreamProgress()

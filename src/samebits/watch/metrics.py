@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..model.errors import UsageError
+from ..model.installing import install_command
 from .launchers import split_address
 from .ledger import Ledger
 from .summary import productive_share
@@ -60,7 +61,7 @@ def serve(address: str, gauges: Gauges) -> str:
     try:
         from prometheus_client import CollectorRegistry, start_http_server
     except ImportError:
-        raise UsageError("--metrics needs the extra `metrics`: pip install prometheus-client") from None
+        raise UsageError(f"--metrics needs the extra `metrics`: {install_command('prometheus-client')}") from None
     registry = CollectorRegistry()
     registry.register(gauges)
     try:

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ..model.findings import Finding, Report, Verdict
+from ..model.installing import install_command
 from ..model.pulses import node_name
 from ..model.wording import count, listed
 from .nvml import gpu_problems
@@ -96,7 +97,9 @@ def report_of_self_test(results: Sequence[Result]) -> Report:
     findings = [Finding(r.cause, f"{r.name}: {r.text}.", action="exclude-node", node=node) for r in failed]
     if verdict is Verdict.INCONCLUSIVE:
         why = next(result.text for result in results if result.name == "computation" and result.outcome != "passed")
-        findings = [Finding("environment", f"Nothing was computed: {why}.", advice="Run it where torch is installed.")]
+        how_to = f", or add it here: {install_command('torch')}" if why.endswith("named 'torch'") else "."
+        advice = f"Run it where torch is installed{how_to}"
+        findings = [Finding("environment", f"Nothing was computed: {why}.", advice=advice)]
     facts = tuple((result.name, f"{result.outcome}: {result.text}") for result in results)
     summary = f"{node} {how} its self-test."
     return Report(guarantee=None, verdict=verdict, summary=summary, findings=tuple(findings), facts=facts)

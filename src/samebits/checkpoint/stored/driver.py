@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from ...model.errors import UsageError
+from ...model.installing import install_command
 from .transfers import in_threads
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ PAUSE_SECONDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 16.0, 16.0)  # at most, be
 REQUESTS_AT_ONCE = 8
 
 _REQUIREMENTS = {
-    **dict.fromkeys(["s3", "s3a"], "'samebits[s3]'"),
+    **dict.fromkeys(["s3", "s3a"], "s3fs"),
     **dict.fromkeys(["gs", "gcs"], "gcsfs"),
     **dict.fromkeys(["az", "abfs", "abfss"], "adlfs"),
 }
@@ -109,7 +110,7 @@ def _import_driver(protocol: str) -> Any:
     except ImportError as error:
         missing = error.__cause__ or error
         requirement = _REQUIREMENTS.get(protocol) or (getattr(missing, "name", None) or "fsspec").partition(".")[0]
-        raise UsageError(f"{protocol}:// needs a driver ({missing}). Run: pip install {requirement}") from error
+        raise UsageError(f"{protocol}:// needs a driver ({missing}). Run: {install_command(requirement)}") from error
     except ValueError:
         raise UsageError(f"fsspec knows no {protocol}://. Correct the URL, or pip install its driver.") from None
 
