@@ -60,7 +60,7 @@ class Checkpointer:
     """Saves a job's whole state in the background, and restores it verified and bit for bit.
 
     `state` maps names to modules, optimizers, loaders, generators, tensors, dicts, or anything with `state_dict()`.
-    Every rank must make the same calls. The options are explained in docs/checkpointer.md.
+    Every rank must make the same calls. The options are explained in docs/reference/checkpointer.md.
     """
 
     def __init__(

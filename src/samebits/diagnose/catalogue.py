@@ -1,4 +1,4 @@
-"""Signatures and the meanings of XIDs, from our TOML files and those of a site (docs/signatures.md)."""
+"""Signatures and the meanings of XIDs, from our TOML files and those of a site (docs/reference/signatures.md)."""
 
 from __future__ import annotations
 

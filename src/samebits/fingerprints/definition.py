@@ -1,4 +1,4 @@
-"""The fingerprint's definition in plain Python; docs/fingerprint.md explains it.
+"""The fingerprint's definition in plain Python; docs/reference/fingerprint.md explains it.
 
 Users keep these values in files. Nothing here may ever change its result.
 """

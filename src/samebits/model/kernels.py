@@ -1,4 +1,4 @@
-"""What `samebits kernel` found out. These fields are the JSON document's (docs/formats.md)."""
+"""What `samebits kernel` found out. These fields are the JSON document's (docs/reference/formats.md)."""
 
 from __future__ import annotations
 

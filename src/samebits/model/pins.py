@@ -1,4 +1,4 @@
-"""The catalogue of pins. docs/pins.md is generated from it."""
+"""The catalogue of pins. docs/reference/pins.md is generated from it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The format of `samebits run --record`: one file to which every trainer of a job appends (docs/formats.md).
+"""The format of `samebits run --record`: one file to which every trainer of a job appends (docs/reference/formats.md).
 
 Each trainer has a stream. Its steps are blocks without a header: a key names the channel that says how to read them.
 """

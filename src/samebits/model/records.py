@@ -1,4 +1,4 @@
-"""What a process leaves behind, and its file format (docs/formats.md)."""
+"""What a process leaves behind, and its file format (docs/reference/formats.md)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the probe notes so that ranks can be compared with each other (docs/replicas.md)."""
+"""What the probe notes so that ranks can be compared with each other (docs/reference/replicas.md)."""
 
 from __future__ import annotations
 

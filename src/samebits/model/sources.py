@@ -1,4 +1,4 @@
-"""What the probe sees of the sources of variation outside torch's ops (docs/formats.md)."""
+"""What the probe sees of the sources of variation outside torch's ops (docs/reference/formats.md)."""
 
 from __future__ import annotations
 

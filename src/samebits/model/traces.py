@@ -1,4 +1,4 @@
-"""The op-by-op part of a record, and its encoding (docs/formats.md)."""
+"""The op-by-op part of a record, and its encoding (docs/reference/formats.md)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the probe notes about a rank's part of each step, so that world sizes can be compared (docs/world-size.md)."""
+"""What the probe notes of a rank's part of each step, to compare world sizes (docs/reference/world-size.md)."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class InvariantDataParallel:
     """Data parallelism that gives the same bits on any number of ranks, and with no process group at all.
 
     It takes the place of DistributedDataParallel, but wraps nothing: go on calling `model`. Every rank must make it,
-    and gets rank 0's weights. The options are explained in docs/parallel.md.
+    and gets rank 0's weights. The options are explained in docs/reference/parallel.md.
     """
 
     def __init__(

@@ -66,8 +66,8 @@ def _apply(names: Iterable[str], seed: int) -> None:
 def pin(pins: str | Iterable[str] = "all", seed: int = 0) -> Pinned:
     """Apply the pins of `--pin` to this process and those that it starts. Call it first thing in the program.
 
-    `pins` is `all`, or names (docs/pins.md). The global generators are seeded now: with `seed` on rank 0, and with
-    seeds derived from it elsewhere. Whatever can no longer be pinned is named in a `PinWarning` and in the result.
+    `pins` is `all`, or names (docs/reference/pins.md). The global generators are seeded now: with `seed` on rank 0, and
+    with seeds derived from it elsewhere. Whatever can no longer be pinned is named in a `PinWarning` and in the result.
     """
     names = parse_pins(pins)
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**32:

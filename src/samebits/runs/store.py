@@ -1,4 +1,4 @@
-"""The folder in which runs and reports are kept (docs/files.md)."""
+"""The folder in which runs and reports are kept (docs/reference/files.md)."""
 
 from __future__ import annotations
 

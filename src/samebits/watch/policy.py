@@ -1,4 +1,4 @@
-"""What to do about a job, as a pure function of its incidents (docs/recovery.md)."""
+"""What to do about a job, as a pure function of its incidents (docs/reference/recovery.md)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A baseline as JSON, with a few lines for each tensor (docs/testing.md)."""
+"""A baseline as JSON, with a few lines for each tensor (docs/reference/testing.md)."""
 
 from __future__ import annotations
 

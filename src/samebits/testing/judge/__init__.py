@@ -1,1 +1,1 @@
-"""The five questions, asked in the candidate's own process (docs/kernels.md)."""
+"""The five questions, asked in the candidate's own process (docs/reference/kernels.md)."""

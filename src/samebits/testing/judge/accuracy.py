@@ -1,4 +1,4 @@
-"""How far a result is from the truth, in multiples of the reference's own error (docs/kernels.md#right)."""
+"""How far a result is from the truth, in multiples of the reference's own error (docs/reference/kernels.md#right)."""
 
 from __future__ import annotations
 

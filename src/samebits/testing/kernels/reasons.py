@@ -1,4 +1,4 @@
-"""The catalogue of a kernel's faults. docs/kernels.md is checked against it."""
+"""The catalogue of a kernel's faults. docs/reference/kernels.md is checked against it."""
 
 from __future__ import annotations
 

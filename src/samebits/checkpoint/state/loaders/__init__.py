@@ -1,4 +1,4 @@
-"""The exact position of a DataLoader. docs/loaders.md says what is exact and what warns."""
+"""The exact position of a DataLoader. docs/reference/loaders.md says what is exact and what warns."""
 
 from .position import Position, follow
 
