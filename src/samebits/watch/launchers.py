@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,13 @@ from dataclasses import dataclass
 
 from ..runs.environment import is_python
 
-_WITHOUT_VALUE = ("--standalone", "-m", "--module", "--no-python", "--run-path", "--virtual-local-rank")
+_MODULE = re.compile(r"(?:-m)?torch\.distributed\.(?:run|launch)")  # the older launcher takes the same options
+_WITHOUT_VALUE = ("--standalone", "--module", "--no-python", "--run-path", "--virtual-local-rank", "--use-env")
+_READ = (
+    *("--nnodes", "--nproc-per-node", "--node-rank", "--master-addr", "--master-port"),
+    *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-id"),
+)
+_PYTHONS_OPTIONS = re.compile(r"(?:-[bBOPqsuv]+ |-[WX] ?\S+ )*(?:-[bBOPqsuv]*m )?")
 _ENDPOINT_PORT, _MASTER_PORT = 29400, 29500  # torchrun's defaults
 
 
@@ -31,41 +38,52 @@ class Torchrun:
 
     @classmethod
     def find(cls, command: Sequence[str], environment: Mapping[str, str]) -> Torchrun | None:
-        names = (number for number, word in enumerate(command) if _is_torchrun(word))
+        before_a_script = itertools.takewhile(lambda word: not word.endswith(".py"), command)
+        names = (number for number, word in enumerate(before_a_script) if _is_torchrun(word))
         if (first := next(names, -1) + 1) == 0:
             return None
         given = {name: value for name, value in environment.items() if name.startswith("PET_")}
         options = {"--" + name[4:].lower().replace("_", "-"): value for name, value in given.items()}
+        options = {name: value for name, value in options.items() if name not in _WITHOUT_VALUE or value.strip("0 ")}
         script = first
-        while script < len(command) and command[script].startswith("-"):
+        while script < len(command) and command[script].startswith("-") and command[script] != "--":
             name, is_joined, value = command[script].partition("=")
-            has_value = not is_joined and name.replace("_", "-") not in _WITHOUT_VALUE
-            options[name.replace("_", "-")] = "".join(command[script + 1 : script + 2]) if has_value else value
+            if name.startswith("--"):
+                name = _in_full(name)
+                has_value = not is_joined and name not in _WITHOUT_VALUE
+            else:  # as in -r 3, and not in -r3 or -m
+                has_value = re.fullmatch("-m*[rt]", command[script]) is not None
+            options[name] = "".join(command[script + 1 : script + 2]) if has_value else value
             script += 1 + has_value
         return cls(tuple(command), first, script, options)
 
     @property
     def is_whole_command(self) -> bool:
         """Then nothing of the user's runs before it."""
-        return self.first == 1 or (is_python(self.command[0]) and self.command[1] == "-m" and self.first == 3)
+        between = "".join(f"{word} " for word in self.command[1 : self.first - 1])
+        return self.first == 1 or (is_python(self.command[0]) and _PYTHONS_OPTIONS.fullmatch(between) is not None)
 
     @property
     def nodes(self) -> int:
-        most = self.options.get("--nnodes", "1").rpartition(":")[2]
+        most = self.options.get("--nnodes", "1").rpartition(":")[2].strip()
         return int(most) if most.isdecimal() and "--standalone" not in self.options else 1
 
     @property
     def node_rank(self) -> int | None:
         """None if the rendezvous gives it."""
-        given = self.options.get("--node-rank", "0")
-        return int(given) if given.isdecimal() and self.options.get("--rdzv-backend", "static") == "static" else None
+        given = self.options.get("--node-rank", "0").strip()
+        return int(given) if given.isdecimal() and self._is_static else None
+
+    @property
+    def _is_static(self) -> bool:
+        return self.options.get("--rdzv-backend", "static") == "static"
 
     @property
     def rendezvous(self) -> tuple[str, int]:
-        if endpoint := self.options.get("--rdzv-endpoint"):
-            return split_address(endpoint, _ENDPOINT_PORT)
-        port = self.options.get("--master-port", "")
-        return self.options.get("--master-addr", "127.0.0.1"), int(port) if port.isdecimal() else _MASTER_PORT
+        if (endpoint := self.options.get("--rdzv-endpoint", "").strip()) or not self._is_static:
+            return split_address(endpoint or "localhost", _ENDPOINT_PORT)
+        host, port = self.options.get("--master-addr", "127.0.0.1"), self.options.get("--master-port", "").strip()
+        return host.strip("[] "), int(port) if port.isdecimal() else _MASTER_PORT
 
     def reshaped(self, shape: Shape, workers: int, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
         """The command, and the variables to set. Of two equal options, the later counts."""
@@ -84,7 +102,13 @@ class Torchrun:
 
 
 def _is_torchrun(word: str) -> bool:
-    return os.path.basename(word) == "torchrun" or word == "torch.distributed.run"
+    return os.path.basename(word) == "torchrun" or _MODULE.fullmatch(word) is not None
+
+
+def _in_full(name: str) -> str:
+    """argparse takes any beginning of a name, as in --nnode. torchrun itself refuses one that is ambiguous."""
+    name = name.replace("_", "-")
+    return next((known for known in (*_READ, *_WITHOUT_VALUE) if known.startswith(name)), name)
 
 
 def split_address(text: str, default_port: int) -> tuple[str, int]:

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from select import select  # the pin `clock` would take a sleep for the user's
 from typing import NoReturn
 
@@ -46,11 +46,8 @@ class Line:
         self.identity: Begun | None = None
 
     def begin(self, rank: int | None, world_size: int, is_member: bool) -> None:
-        local = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", ""))
         where = os.getpid(), self.place, node_name(), sys.executable
-        self.identity = Begun(
-            time.time(), *where, rank, world_size, int(local) if local.isdecimal() else None, is_member
-        )
+        self.identity = Begun(time.time(), *where, rank, world_size, local_rank(rank, os.environ), is_member)
         self.send(self.identity)
 
     def send(self, pulse: Pulse, is_urgent: bool = False) -> None:
@@ -94,3 +91,15 @@ class Line:
         self.send(Parked(), is_urgent=True)
         while True:
             pause(60)
+
+
+def local_rank(rank: int | None, environment: Mapping[str, str]) -> int | None:
+    """Which of its node's workers this is, and so which device it has."""
+    local = environment.get("LOCAL_RANK", "")
+    if not local and environment.get("SLURM_PROCID") == str(rank):  # else a task or a batch script has started it
+        local = environment.get("SLURM_LOCALID", "")
+    # Under torchrun's --virtual-local-rank, all are told 0. Only the folder of its error file has a worker's number.
+    folder = os.path.basename(os.path.dirname(environment.get("TORCHELASTIC_ERROR_FILE", "")))
+    if local == "0" and "TORCHELASTIC_RUN_ID" in environment and folder.isdecimal():
+        local = folder
+    return int(local) if local.isdecimal() else None
