@@ -12,12 +12,15 @@ from samebits.probe import known_answers
 from samebits.watch import nvml
 from samebits.watch.self_test import Result, report_of_self_test
 
-# GPU 0 is sound and supports little, 1 has faulty memory and is hot, and 2 is lost.
+# GPU 0 is sound and supports little, 1 has faulty memory and is hot, 2 is lost, 3 is another job's, 4 lacks power,
+# and 5 gives an unknown error.
 NVML = """
 int nvmlInit_v2() { return 0; }
 int nvmlShutdown() { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *n) { *n = 3; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned i, void **d) { *d = (void *)(long)i; return i == 2 ? 15 : 0; }
+int nvmlDeviceGetCount_v2(unsigned *n) { *n = 6; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, void **d) {
+    *d = (void *)(long)i; return (int[]){0, 0, 15, 4, 8, 999}[i];
+}
 int nvmlDeviceGetTotalEccErrors(void *d, int kind, int _, unsigned long long *n) { *n = 4 * kind; return d ? 0 : 3; }
 int nvmlDeviceGetRemappedRows(void *d, unsigned *a, unsigned *b, unsigned *pending, unsigned *failed) {
     *a = *b = 9; *pending = !!d; *failed = 0; return 0;
@@ -53,12 +56,13 @@ def test_one_wrong_word_of_memory_is_found(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_what_a_stand_in_for_nvml_reports(tmp_path, monkeypatch):
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "nvml.so"], input=NVML, text=True, check=True
-    )
+@pytest.mark.parametrize("reasons", ["ThrottleReasons", "EventReasons"])
+def test_what_a_stand_in_for_nvml_reports(tmp_path, monkeypatch, reasons):
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "nvml.so"]
+    subprocess.run(command, input=NVML.replace("ThrottleReasons", reasons), text=True, check=True)
     monkeypatch.setattr(nvml, "_LIBRARY", str(tmp_path / "nvml.so"))
-    sound, sick, lost = nvml.gpu_problems().values()
+    sound, sick, lost, unplugged, unreachable = (found := nvml.gpu_problems()).values()
+    assert list(found) == [0, 1, 2, 4, 5] and "power cables" in unplugged[0] and "error 999" in unreachable[0]
     assert (sound, lost) == ([], ["it has fallen off the bus"])
     assert [problem.split()[-1] for problem in sick] == ["reset", "memory", "hot"] and sick[0].startswith("4 ")
 
