@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -105,3 +106,56 @@ def test_real_dumps_of_gloo_after_a_timeout(tmp_path):
     command = ["env", "TORCH_FR_BUFFER_SIZE=100", *TORCHRUN, "--nproc-per-node=2", "train.py"]
     subprocess.run(command, cwd=tmp_path, capture_output=True)
     assert blame(diagnose(tmp_path / "dumps")) == [("hang", [1], "restart")]
+
+
+def nccl(number, op="all_reduce", state="completed", **more):
+    return entry(0, number, op) | {"state": state, "retired": state == "completed"} | more
+
+
+def batch(number, *calls, state="completed"):
+    """As batch_isend_irecv leaves it: only its last entry ever changes."""
+    whole = nccl(number, "send", state, profiling_name="nccl:coalesced")
+    return [*(nccl(number, call, "scheduled") for call in calls), whole]
+
+
+def diagnose_nccl(folder, *ranks):
+    """Each has its entries, and the numbers last enqueued and completed. The keys are in the order of torch's JSON."""
+    for rank, (entries, enqueued, completed) in enumerate(ranks):
+        dump = {"entries": entries} if entries else {}
+        dump["pg_config"] = {"0": {"ranks": str(list(range(len(ranks))))}}
+        dump["pg_status"] = {"0": {"last_enqueued_collective": enqueued, "last_completed_collective": completed}}
+        (folder / f"trace_{rank}").write_text(json.dumps(dump))
+    return diagnose(folder)
+
+
+@pytest.mark.parametrize("is_only_active", [False, True])
+def test_sends_and_receives_of_finished_batches_wait_for_nobody(tmp_path, is_only_active):
+    def stage(rank, waits_for=None):
+        peers = [f"send {rank}->{peer}" for peer in (rank - 1, rank + 1) if 0 <= peer < 4]
+        entries = [one for number in range(1, 80) for one in batch(number, *peers)]
+        entries += batch(80, f"recv {rank}<-{waits_for}", state="scheduled") if waits_for is not None else []
+        entries = [one for one in entries if not (is_only_active and one["retired"])]
+        return entries, 79 + (waits_for is not None), 79
+
+    report = diagnose_nccl(tmp_path, stage(0), stage(1, waits_for=2), stage(2), stage(3))
+    assert blame(report) == [("hang", [2], "restart")]
+    assert diagnose_nccl(tmp_path, *map(stage, range(4))).verdict == "healthy"
+
+
+@pytest.mark.parametrize(
+    ("waiting", "absent"),
+    [
+        (([nccl(8), nccl(9, state="started", retired=True)], 9, 9), ([nccl(8)], 8, 8)),
+        (([nccl(8), nccl(9, state="scheduled")], -1, -1), ([nccl(8)], -1, -1)),
+        (([nccl(8), nccl(9, state="scheduled")], 8, 8), ([nccl(8)], 8, 8)),
+    ],
+    ids=["retired at its timeout", "blocking wait", "not yet enqueued"],
+)
+def test_a_call_is_not_done_merely_because_the_watchdog_has_none(tmp_path, waiting, absent):
+    assert blame(diagnose_nccl(tmp_path, waiting, absent, waiting)) == [("hang", [1], "restart")]
+
+
+def test_json_without_entries_is_a_dump(tmp_path):
+    waiting = [nccl(9, state="scheduled")], 9, 8
+    (finding,) = diagnose_nccl(tmp_path, waiting, ([], 8, 8), waiting).findings
+    assert finding.ranks == (1,) and "no dump" not in dict(finding.facts)

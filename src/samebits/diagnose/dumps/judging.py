@@ -12,7 +12,10 @@ from .jobs import ranks_in
 from .reading import Call, Dump
 
 # No rank can finish one of these before all have joined, and all give it the same shape.
-_SYMMETRIC = ("all_reduce", "allreduce", "_all_gather_base", "_reduce_scatter_base", "all_reduce_barrier", "barrier")
+_SYMMETRIC = (
+    *("all_reduce", "allreduce", "all_reduce_barrier", "barrier"),
+    *("_all_gather_base", "_reduce_scatter_base", "all_gather_single", "reduce_scatter_single"),
+)
 _SAME_SHAPE = (*_SYMMETRIC, "broadcast", "reduce")
 _LOOK = "Look at the end of its own log, and at its node's kernel log."
 _MEND = "Look for a collective under a condition, or a shape or a number of batches that differs between ranks."

@@ -20,12 +20,14 @@ from typing import Any, NamedTuple
 
 from ...model.errors import SamebitsError
 from ..text.sources import open_source
+from .progress import Entry, group_of, number_of, unfinished
 
 MAX_BYTES = 64 << 20
 _ROOM_BYTES, _SECONDS, _MOST_WORKERS = 1 << 30, 20, 4  # a short pickle can ask for any amount of either
 _KEPT_CALLS = 64  # of a group
 _PICKLE = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?[}\]c(\x8c]", re.DOTALL)
 _KEYS = re.compile(rb"pg_config|pg_status|profiling_name")
+_OPENING = re.compile(rb'"(?:entries|nccl_comm_state|pg_config)"')  # JSON has no "entries" if there are none
 _NOT_THE_USERS = re.compile(r"-packages/|/lib/python\d|^<|/torch/distributed/|^\?\?|\.(?:cpp|h|c|cc)$")
 
 
@@ -52,7 +54,7 @@ class Dump:
 
 
 def is_dump(head: bytes) -> bool:
-    is_json = head.lstrip().startswith(b"{") and b'"entries"' in head[:4096]
+    is_json = head.lstrip().startswith(b"{") and _OPENING.search(head, 0, 4096) is not None
     return (is_json or _PICKLE.match(head) is not None) and _KEYS.search(head) is not None
 
 
@@ -125,20 +127,19 @@ def _condensed(name: str, dump: dict[str, Any]) -> Dump:
         str(key): (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
         for key, status in (dump.get("pg_status") or {}).items()
     }
-    last: dict[tuple[Any, bool], dict[str, Any]] = {}
-    pending: dict[Any, list[dict[str, Any]]] = {}
-    for entry in dump.get("entries") or ():
-        group = entry["process_group"][0] if "process_group" in entry else entry["pg_id"]
-        last[group, bool(entry.get("is_p2p"))] = entry
-        if not entry.get("retired") and entry.get("state") != "completed":
-            pending.setdefault(group, []).append(entry)
+    every = dump.get("entries") or ()
+    last = {(group_of(entry), bool(entry.get("is_p2p"))): entry for entry in every}
+    pending: dict[Any, list[Entry]] = {}
+    for entry in unfinished(every, counts):
+        pending.setdefault(group_of(entry), []).append(entry)
+    are_pending = {id(entry) for entries in pending.values() for entry in entries}
     kept = {id(entry): (group, entry) for group, entries in pending.items() for entry in entries[:_KEPT_CALLS]}
     kept |= {id(entry): (group, entry) for (group, _), entry in last.items()}
     ordered = sorted(kept.values(), key=lambda pair: pair[1].get("record_id", 0))
     configs = {str(key): config for key, config in (dump.get("pg_config") or {}).items()}
     return Dump(
         name,
-        tuple(_call(str(group), entry, counts) for group, entry in ordered),
+        tuple(_call(str(group), entry, id(entry) not in are_pending) for group, entry in ordered),
         {key: str(config.get("ranks", "")) for key, config in configs.items()},
         {key: str(config.get("desc", ""))[:100] for key, config in configs.items()},
         {str(group): str(entry.get("pg_id")) for group, entry in ordered},
@@ -147,19 +148,17 @@ def _condensed(name: str, dump: dict[str, Any]) -> Dump:
     )
 
 
-def _call(group: str, entry: dict[str, Any], counts: dict[str, tuple[int, int]]) -> Call:
+def _call(group: str, entry: Entry, is_done: bool) -> Call:
     op = str(entry.get("profiling_name", "a collective")).rpartition(":")[2][:100]
     is_between_two = bool(entry.get("is_p2p")) or op.startswith(("send", "recv"))
-    number = int(entry.get("p2p_seq_id" if is_between_two else "collective_seq_id", entry.get("seq_id", 0)))
-    enqueued, completed = counts.get(str(entry.get("pg_id")), (0, -1))
     peer = re.search(r"(?:->|<-)(\d{1,7})$", op)
     places = ((str(f.get("filename", "")), int(f.get("line", 0))) for f in (entry.get("frames") or ())[:200])
     return Call(
         group,
-        number,
+        number_of(entry, is_between_two),
         op,
         f"{entry.get('input_sizes')} of {', '.join(dict.fromkeys(map(str, entry.get('input_dtypes') or ())))}"[:200],
-        bool(entry.get("retired")) or entry.get("state") == "completed" or enqueued == completed,
+        is_done,
         (int(peer[1]) if peer else -1) if is_between_two else None,
         int(entry.get("time_created_ns") or 0) / 1e9,
         tuple(place for place in places if not _NOT_THE_USERS.search(place[0]))[:3],

@@ -12,7 +12,7 @@ from .signs import Episode, Sign
 _SAME_ON_ALL_RANKS = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _COLLECT = (
     "To find the rank, add the logs of all nodes, their kernel logs, and the flight recorder's dumps: "
-    "TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_BUFFER_SIZE=2000 write them."
+    "TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_NCCL_TRACE_BUFFER_SIZE=2000 write them."
 )
 _LOOK = (
     "Look at what it did last: work that it does alone, such as saving or evaluating, may outlast the timeout. "
