@@ -144,10 +144,15 @@ def watch_on_two_hosts(folder, workers, options, static):
         return [finish(watching) for watching in watches]
 
 
+def shared(watched):
+    """Each node's report names its own command."""
+    return watched.report | {"command": None}
+
+
 def test_two_torchrun_agents_recover_together(tmp_path, ranks):
     write_job(tmp_path, save=WAITED)
     first, second = watch_on_two_hosts(tmp_path, (1, 1), ["--inject", "kill,rank=1,step=8"], static=False)
-    assert first.report == second.report and (first.status, first.blame) == (0, [("killed", [1], 8)])
+    assert shared(first) == shared(second) and (first.status, first.blame) == (0, [("killed", [1], 8)])
     assert first.proofs == ["steps 6 to 7 were replayed and matched"] and first.findings[0]["node"] == "node-1"
     assert first.final == undisturbed(tmp_path, ranks(2))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import Any
 
@@ -14,12 +13,14 @@ from ..model.errors import UsageError
 from ..model.pins import parse_pins
 from ..report.progress import ErrorStreamProgress
 from ..runs.supervision import Patience
+from . import values
 from .guarantees import asked_guarantee
+from .options import TAKES_A_JOB, command_argument, quiet_option, require_command
 from .output import pin_option, publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(context_settings=TAKES_A_JOB)
 @click.option("--guarantee", metavar="NAME", help=f"What to check: {', '.join(GUARANTEES)}.  [default: rerun]")
 @click.option(
     "--resume-with",
@@ -34,9 +35,14 @@ from .settings import load_settings
 @click.option(
     "--revisions",
     metavar="OLD[..NEW]",
-    help="Likewise, with COMMAND in two git revisions. Without NEW, it is the working tree.",
+    help="Compare COMMAND in two git revisions. Without NEW, that is the working tree.",
 )
-@click.option("--vary", multiple=True, metavar="WHAT", help="Compare with other threads, another isa, or threads,isa.")
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="WHAT",
+    help="Compare with a run on other threads, another isa, or both: threads,isa.",
+)
 @click.option(
     "--local",
     multiple=True,
@@ -46,33 +52,33 @@ from .settings import load_settings
 @click.option(
     "--nproc", metavar="N,N,...", help="With --guarantee world-size: the numbers of workers.  [default: 1,2,3]"
 )
-@click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="Stop each run after N steps.  [default: 20]")
-@click.option("--runs", type=click.IntRange(2), metavar="N", help="How many runs must agree.  [default: 2]")
+@click.option("--steps", type=values.STEPS, metavar="N", help="Stop each run after N steps.  [default: 20]")
+@click.option("--runs", type=values.RUNS, metavar="N", help="How many runs must agree.  [default: 2]")
 @pin_option
 @click.option(
     "--max-launches",
-    type=click.IntRange(2),
+    type=values.RUNS,
     metavar="N",
     help=f"Start COMMAND at most N times.  [default: {LAUNCHES_FOR_THE_CAUSE} more than --runs]",
 )
 @click.option(
     "--max-time",
-    type=click.FloatRange(0, min_open=True),
+    type=values.duration(),
     metavar="SECONDS",
-    help="Stop the check after this long, and report what is known.",
+    help="Stop after this long, and report what is known.",
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=values.duration(),
     metavar="SECONDS",
     help="Give up after this long without a step.  [default: 600, or 60 if the job is idle]",
 )
 @click.option("--keep", multiple=True, metavar="PATH", help="Do not undo writes under PATH. May be repeated.")
 @store_option
 @click.option("--store-limit", metavar="SIZE", help="How much the store may keep.  [default: 2G]")
-@click.option("--quiet", "-q", is_flag=True, default=None, help="Show neither progress nor the job's output.")
+@quiet_option
 @report_options
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@command_argument
 def check(command: tuple[str, ...], **flags: Any) -> None:
     """Run COMMAND and compare its loss, gradients, weights, buffers and optimizer state at every step.
     If they differ, find the line and the cause. The files that it changes are put back.
@@ -96,14 +102,11 @@ def check(command: tuple[str, ...], **flags: Any) -> None:
       {checkpoint}      becomes the checkpoint to resume from,
       {checkpoint_dir}  and the folder that holds it.
 
-    Exits with 0 for same, 1 for different, 2 for wrong usage and 3 for inconclusive.
+    Exits with 0 for same, 1 for different, 2 for wrong usage or unreadable input and 3 for inconclusive.
     """
     settings = load_settings(flags)
-    if not command:
-        raise UsageError("give the training command after --, as in: samebits check -- python train.py")
+    require_command(command, "check")
     asked = asked_guarantee(settings, flags, command)
-    if any(math.isnan(seconds or 0) for seconds in (settings.max_time, settings.timeout)):
-        raise UsageError("--max-time and --timeout must be numbers of seconds")
     if settings.max_launches is not None and settings.max_launches < settings.runs:
         raise UsageError(f"--max-launches {settings.max_launches} is too few for --runs {settings.runs}")
     require_outputs(settings, [*command, settings.against])

@@ -21,6 +21,8 @@ def clean(**flags: Any) -> None:
     """Remove saved runs and reports, and snapshots in shared memory that no job can use any more.
 
     Originals that could not be put back are kept.
+
+    Exits with 0, or with 2 for wrong usage.
     """
     store = load_settings(flags).open_store()
     if ranks := sweep():

@@ -17,6 +17,7 @@ from ..checkpoint.needs import require_torch
 from ..model.findings import Verdict
 from ..report.progress import ErrorStreamProgress
 from ..runs.store import DEFAULT_NAME, Store
+from .options import quiet_option
 from .output import report_options, require_outputs, show
 from .settings import Settings
 
@@ -24,14 +25,19 @@ _TRAINER = Path(__file__).parents[1] / "demo" / "train.py"
 
 
 @click.command()
+@quiet_option
 @report_options
 def demo(**flags: Any) -> None:
-    """Check a small trainer that seeds torch and still does not reproduce. Exits with 0 on proving a fix."""
+    """Check a small trainer that seeds torch and still does not reproduce.
+
+    Exits with 0 when it has proved a fix, 2 for wrong usage and 3 for inconclusive.
+    """
     require_torch("the demo")
     settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     require_outputs(settings)
-    progress = ErrorStreamProgress()
-    progress.say("checking a small trainer, as `samebits check -- python train.py` would")
+    progress = ErrorStreamProgress(settings.quiet)
+    if not settings.quiet:
+        progress.say("checking a small trainer, as `samebits check -- python train.py` would")
     with tempfile.TemporaryDirectory(prefix="samebits-demo-") as folder:
         shutil.copy(_TRAINER, folder)
         request = Request([sys.executable, "-W", "ignore:Failed to initialize NumPy", "train.py"], steps=20, runs=2)

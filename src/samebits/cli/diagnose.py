@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import sys
@@ -19,39 +18,53 @@ from ..diagnose.gathering import Request, gather
 from ..diagnose.metrics.idle import Idleness
 from ..diagnose.metrics.prometheus import DEFAULT_TIMEOUT, Asking
 from ..model.errors import UsageError
+from . import values
 from .output import publish, report_options, require_outputs, signatures_option, store_option
 from .settings import load_settings
 
 TOKEN_VARIABLE = "SAMEBITS_PROMETHEUS_TOKEN"
-_POSITIVE = click.FloatRange(0, 1e6, min_open=True)
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_MOST = 1e6
 
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @signatures_option
 @click.option(
-    "--since", metavar="TIME", help="For Prometheus: as 2026-03-01T12:00, or 90m ago.  [default: 6h before the end]"
+    "--since",
+    metavar="TIME",
+    help="For Prometheus: begin at TIME, as in 2026-03-01T12:00 or '90m ago'.  [default: 6h before the end]",
 )
-@click.option("--until", metavar="TIME", help="For Prometheus.  [default: just after the job failed, or now]")
-@click.option("--label", multiple=True, metavar="NAME=VALUE", help="For Prometheus: only series with this label.")
-@click.option("--token-file", metavar="FILE", help=f"A bearer token for Prometheus.  [default: ${TOKEN_VARIABLE}]")
+@click.option(
+    "--until", metavar="TIME", help="For Prometheus: end at TIME.  [default: just after the job failed, or now]"
+)
+@click.option(
+    "--label",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="For Prometheus: read only series with this label. May be repeated.",
+)
+@click.option(
+    "--token-file", metavar="FILE", help=f"For Prometheus: read a bearer token from FILE.  [default: ${TOKEN_VARIABLE}]"
+)
 @click.option(
     "--timeout",
     "patience",
-    type=_POSITIVE,
+    type=values.duration(_MOST),
     default=DEFAULT_TIMEOUT,
     metavar="SECONDS",
-    help=f"For each reply of Prometheus.  [default: {DEFAULT_TIMEOUT:g}]",
+    help=f"For Prometheus: give up after this long without a reply.  [default: {DEFAULT_TIMEOUT:g}]",
 )
 @click.option(
     "--idle-percent",
-    type=_POSITIVE,
+    type=values.positive(_MOST),
     metavar="N",
-    help=f"A GPU under this use is idle.  [default: {DEFAULT_IDLE_PERCENT:g}]",
+    help=f"A GPU that is used under N percent is idle.  [default: {DEFAULT_IDLE_PERCENT:g}]",
 )
 @click.option(
-    "--idle-minutes", type=_POSITIVE, metavar="N", help=f"For at least so long.  [default: {DEFAULT_IDLE_MINUTES:g}]"
+    "--idle-minutes",
+    type=values.positive(_MOST),
+    metavar="N",
+    help=f"Report a GPU that is idle for N minutes.  [default: {DEFAULT_IDLE_MINUTES:g}]",
 )
 @store_option
 @report_options
@@ -68,12 +81,10 @@ def diagnose(
     A SOURCE is a file, a folder, - for standard input, or the URL of a Prometheus. It may hold job logs, kernel logs,
     flight recorder dumps, the output of nvidia-smi, DCGM metrics, or the records and events of samebits.
 
-    Exits with 0 for healthy, 1 for faulty, 2 for unreadable input and 3 for inconclusive.
+    Exits with 0 for healthy, 1 for faulty, 2 for wrong usage or unreadable input and 3 for inconclusive.
     """
     settings, now = load_settings(flags), time.time()
     require_outputs(settings, [*sources, *settings.signature_files, settings.token_file])
-    if math.isnan(patience + settings.idle_percent + settings.idle_minutes):
-        raise UsageError("--timeout, --idle-percent and --idle-minutes must be numbers")
     start, end = _moment("--since", since, now), _moment("--until", until, now)
     if start is not None and start >= (end or now):
         raise UsageError(f"--since {since} must be before {f'--until {until}' if until else 'now'}")
@@ -89,8 +100,8 @@ def diagnose(
 def _moment(option: str, text: str | None, now: float) -> float | None:
     if text is None:
         return None
-    if match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd])(?: ago)?", text):
-        moment = now - float(match[1]) * _UNITS[match[2]]
+    if (ago := values.seconds_in(text.removesuffix(" ago"))) is not None:
+        moment = now - ago
     elif re.fullmatch(r"\d{10}(?:\.\d+)?", text):
         moment = float(text)
     else:
@@ -99,15 +110,13 @@ def _moment(option: str, text: str | None, now: float) -> float | None:
         except (ValueError, OverflowError):
             moment = 0
     if moment <= 0:
-        raise UsageError(
-            f"{option} {text} is no time; write it as 2026-03-01T12:00, as 90m, 6h or 2d ago, or in seconds since 1970"
-        )
+        values.refuse(option, text, "a time, such as 2026-03-01T12:00, 90m, 6h or 2d ago, or seconds since 1970")
     return moment
 
 
 def _label(text: str) -> tuple[str, str]:
     if (match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text, re.DOTALL)) is None:
-        raise UsageError(f"--label {text} must be NAME=VALUE, as in Hostname=node-12")
+        values.refuse("--label", text, "NAME=VALUE, as in Hostname=node-12")
     return match[1], match[2]
 
 

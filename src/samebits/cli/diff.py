@@ -32,7 +32,7 @@ def diff(first: str, second: str, ignore: tuple[str, ...], **flags: Any) -> None
     For records, which `samebits run --record` makes, it gives the first step that differs, with its tensors and
     ranks. For checkpoints it gives the size of each difference.
 
-    Exits with 0 for same, 1 for different, 2 for unreadable input and 3 for inconclusive.
+    Exits with 0 for same, 1 for different, 2 for wrong usage or unreadable input and 3 for inconclusive.
     """
     settings = load_settings(flags)
     require_outputs(settings, [first, second])

@@ -11,6 +11,7 @@ from ..check.baseline.vary import VARIABLES
 from ..check.session import GUARANTEES
 from ..model.errors import UsageError
 from .settings import Settings
+from .values import parse_name, parse_names
 
 _MOST_WORKERS = 4096
 _BASELINES = ("against", "versus", "revisions", "vary")
@@ -36,9 +37,7 @@ def asked_guarantee(settings: Settings, flags: Mapping[str, Any], command: Seque
     implied = (
         "baseline" if has_flag or "update" in given else settings.guarantee or ("baseline" if options else "rerun")
     )
-    guarantee = implied if flags["guarantee"] is None else flags["guarantee"]
-    if guarantee not in GUARANTEES:
-        raise UsageError(f"this version cannot check the guarantee {guarantee!r}, only {', '.join(GUARANTEES)}")
+    guarantee = parse_name(implied if flags["guarantee"] is None else flags["guarantee"], "--guarantee", GUARANTEES)
     for name in given:
         if _NEEDS.get(name, guarantee) != guarantee and (name, guarantee) != ("vary", "rerun"):
             raise UsageError(f"--{name.replace('_', '-')} needs --guarantee {_NEEDS[name]}")
@@ -68,17 +67,10 @@ def _baseline(settings: Settings, options: list[str]) -> dict[str, Any]:
     if isinstance(asked.get("versus"), str):
         asked["versus"] = _words(asked["versus"])
     if "vary" in asked:
-        asked["vary"] = _variations(asked["vary"])
+        asked["vary"] = [name for name in VARIABLES if name in parse_names(asked["vary"], "--vary", VARIABLES)]
     if empty := [name for name, value in asked.items() if not value]:
         raise UsageError(f"--{empty[0]} was given an empty value")
     return asked
-
-
-def _variations(given: str | tuple[str, ...]) -> list[str]:
-    words = [word.strip() for word in (given if isinstance(given, str) else ",".join(given)).split(",")]
-    if unknown := [word for word in words if word and word not in VARIABLES]:
-        raise UsageError(f"--vary takes {' or '.join(VARIABLES)}, or both with a comma, but not {unknown[0][:80]!r}")
-    return [name for name in VARIABLES if name in words]
 
 
 def _worker_counts(given: str | tuple[int, ...]) -> list[int]:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import os
-import sys
 
 import click
 
 from .. import __version__
-from ..model.errors import SamebitsError
-from ..model.wording import printable
-
-USAGE_STATUS = 2
+from .exits import run_and_exit
 
 _COMMANDS = {
     "check": "Run a training command twice; if its bits differ, find why and prove a fix.",
-    "clean": "Remove saved runs.",
+    "clean": "Remove saved runs and reports.",
     "completion": "Print the script for completion in bash, zsh or fish.",
     "demo": "Find and fix the bug in a small bundled trainer.",
     "diagnose": "Say from its logs why a job died, and what to do.",
@@ -42,6 +39,13 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(importlib.import_module(f".{cmd_name}", __package__), cmd_name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and (close := difflib.get_close_matches(args[0][:80], _COMMANDS, 1)):
+            ctx.fail(f"No such command {args[0][:80]!r}. Did you mean {close[0]!r}?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_COMMANDS.items()))
@@ -64,8 +68,4 @@ def main() -> None:
         if (text := answer(instruction, samebits, _COMMANDS)) is not None:
             click.echo(os.fsencode(text))
             return
-    try:
-        samebits(prog_name="samebits")
-    except (SamebitsError, OSError) as error:
-        click.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
-        sys.exit(USAGE_STATUS)
+    run_and_exit(samebits)

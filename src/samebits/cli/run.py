@@ -10,41 +10,44 @@ from typing import Any
 
 import click
 
-from ..model.errors import UsageError
 from ..model.pins import PINS, parse_pins
 from ..model.plan import PLAN_VARIABLE, RealJob, boot_file
 from ..runs.claiming import claim_or_warn, has_content
 from ..runs.environment import pinned_addresses, pinned_environment, require_program
 from ..runs.real_job import exit_as, give_way, run_until_done, warn_at_end
+from ..watch.telling import say
+from . import values
+from .options import TAKES_A_JOB, command_argument, require_command
 from .output import pin_option
 from .settings import load_settings
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(context_settings=TAKES_A_JOB)
 @click.option("--record", metavar="FILE", help="Record every step of every rank in FILE.")
-@click.option("--steps", type=click.IntRange(1, 2**31), metavar="N", help="End the job after N steps, with status 0.")
+@click.option("--steps", type=values.STEPS, metavar="N", help="End the job after N steps, with status 0.")
 @pin_option
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@command_argument
 def run(command: tuple[str, ...], record: str | None, steps: int | None, **flags: Any) -> None:
     """Run the real job, with a record or with pins. Nothing is provoked or undone.
 
-    COMMAND gets the terminal and the signals, and its exit status is the one that you get.
-    Compare two records with `samebits diff`, or a new run with `samebits check --against FILE`.
+    COMMAND gets the terminal and the signals. Compare two records with `samebits diff`, or a new run with
+    `samebits check --against FILE`.
+
+    Exits with the job's own status, or with 2 for wrong usage.
     """
     pins = parse_pins(load_settings(flags).pin)  # the `steps` among the settings are those of a check
-    if not command:
-        raise UsageError("give the training command after --, as in: samebits run --record run.rec -- python train.py")
+    require_command(command, "run --record run.rec")
     require_program(command[0], os.getcwd())
     if not pins and record is None and steps is None:
-        _say("neither --record nor --pin was given, so the command runs as it is.")
+        say("neither --record nor --pin was given, so the command runs as it is.")
     for pin in pins:
         if caution := PINS[pin].caution:
-            _say(f"with the pin {pin}, {caution}.")
+            say(f"with the pin {pin}, {caution}.")
     if (record is not None or steps) and os.environ.get(PLAN_VARIABLE):
-        _say("a check is recording this command, so --record and --steps are left out.")
+        say("a check is recording this command, so --record and --steps are left out.")
         record = steps = None
     with pinned_addresses(pins):
-        target = "" if record is None else claim_or_warn(record, _say)
+        target = "" if record is None else claim_or_warn(record, say)
         if steps:
             _run_for(steps, command, pins, target)
             return
@@ -60,10 +63,10 @@ def _run_for(steps: int, command: Sequence[str], pins: Sequence[str], record: st
             signals = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True))
         status = run_until_done(command, _environment(pins, RealJob(record, _launch(), steps, signals)), signals)
     if status is None:
-        _say(f"the job was ended after step {steps}.")
+        say(f"the job was ended after step {steps}.")
         return
     if os.path.isfile(record) and not has_content(record):
-        _say(_nothing_recorded(record))
+        say(_nothing_recorded(record))
     exit_as(status)
 
 
@@ -82,8 +85,3 @@ def _nothing_recorded(record: str) -> str:
 
 def _launch() -> str:
     return os.urandom(8).hex()
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # the log may be on the disk that is full
-        click.echo(f"samebits: {message}", err=True)

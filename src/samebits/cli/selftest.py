@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..watch.self_test import report_of_self_test, run_self_test
+from . import values
 from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
@@ -16,14 +17,17 @@ from .settings import load_settings
 @click.option(
     "--disk",
     multiple=True,
-    type=click.Path(exists=True, file_okay=False),
+    type=values.FOLDER,
     metavar="DIR",
     help="Test the disk of this folder. May be repeated.  [default: the temporary folder]",
 )
 @store_option
 @report_options
 def selftest(disk: tuple[str, ...], **flags: Any) -> None:
-    """Test this node in a few seconds: computations with known answers, memory, disk, and the health of its GPUs."""
+    """Test this node in a few seconds: computations with known answers, memory, disk, and the health of its GPUs.
+
+    Exits with 0 for healthy, 1 for faulty, 2 for wrong usage and 3 for inconclusive.
+    """
     settings = load_settings(flags)
     require_outputs(settings)
     report = report_of_self_test(run_self_test(folders=disk))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from ..diagnose import DEFAULT_IDLE_MINUTES, DEFAULT_IDLE_PERCENT
 from ..model.errors import UsageError
 from ..runs.store import DEFAULT_LIMIT_BYTES, DEFAULT_NAME, Store
 from ..watch import DEFAULT_GRACE, DEFAULT_HANG_TIMEOUT, DEFAULT_RESTARTS
+from .values import parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,6 +20,7 @@ else:
     import tomli as tomllib
 
 _MAX_FILE_BYTES = 1 << 20
+_DURATIONS = ("timeout", "max-time", "hang-timeout", "grace")
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
@@ -72,7 +73,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
         return (self.signatures,) if isinstance(self.signatures, str) else self.signatures
 
     def open_store(self) -> Store:
-        return Store(Path(self.store).expanduser(), Path.cwd(), parse_size(str(self.store_limit), "the store limit"))
+        return Store(Path(self.store).expanduser(), Path.cwd(), parse_size(str(self.store_limit), "--store-limit"))
 
 
 def load_settings(flags: dict[str, Any]) -> Settings:
@@ -91,16 +92,13 @@ def _from_file(path: Path) -> Settings:
         return Settings()
     try:
         tools = tomllib.loads(text).get("tool")
-        return msgspec.convert(tools.get("samebits", {}) if isinstance(tools, dict) else {}, Settings)
+        table = tools.get("samebits", {}) if isinstance(tools, dict) else {}
+        for key in _DURATIONS if isinstance(table, dict) else ():
+            if isinstance(table.get(key), str):
+                table[key] = parse_duration(table[key], f"[tool.samebits] in {path}: {key}")
+        return msgspec.convert(table, Settings)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     except msgspec.ValidationError as error:
         keys = ", ".join(Settings.__struct_encode_fields__)
         raise UsageError(f"[tool.samebits] in {path}: {error}. The keys are {keys}.") from None
-
-
-def parse_size(text: str, what: str) -> int:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.strip().upper())
-    if match is None:
-        raise UsageError(f"{what} {text!r} is not a size, such as 500M or 2G")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))

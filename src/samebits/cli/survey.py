@@ -13,18 +13,22 @@ from ..checkpoint.needs import require_torch
 from ..model.pins import PINS_VARIABLE
 from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
+from . import values
+from .options import quiet_option
 from .output import publish, report_options, require_outputs, store_option
 from .settings import load_settings
 
 
 @click.command()
 @click.argument("filters", nargs=-1, metavar="[NAME]...")
-@click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
 @click.option(
-    "--runs", type=click.IntRange(min=2), default=12, show_default=True, help="How often each op is repeated."
+    "--device", type=values.DEVICE, default="cpu", metavar="DEVICE", help="Run on cpu, cuda or cuda:N.  [default: cpu]"
+)
+@click.option(
+    "--runs", type=values.RUNS, default=12, metavar="N", help="How many runs of each op must agree.  [default: 12]"
 )
 @click.option("--list", "only_list", is_flag=True, help="Name the ops, and run none.")
-@click.option("--quiet", is_flag=True, default=None, help="Show no progress.")
+@quiet_option
 @store_option
 @report_options
 def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **flags: Any) -> None:
@@ -32,7 +36,8 @@ def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **
 
     Each NAME is a group such as norms, a part of an op's name, or a pattern such as 'conv?d'.
 
-    Exits with 0 if none was seen to vary, 1 if any was, and 3 if none was but some could not be run.
+    Exits with 0 for same (none was seen to vary), 1 for different, 2 for wrong usage and 3 for inconclusive (some
+    could not be run).
     """
     settings = load_settings(flags)
     require_outputs(settings)

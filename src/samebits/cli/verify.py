@@ -21,7 +21,8 @@ def verify(directory: str, **flags: Any) -> None:
 
     DIRECTORY may also be one checkpoint, or a URL such as s3://bucket/run.
 
-    Exits with 0 for healthy, 1 if any is damaged, 2 for unreadable input and 3 if there is no checkpoint.
+    Exits with 0 for healthy, 1 for faulty (any is damaged), 2 for wrong usage or unreadable input and 3 for
+    inconclusive (there is no checkpoint).
     """
     settings = load_settings(flags)
     require_outputs(settings)

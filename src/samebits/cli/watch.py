@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import sys
 from typing import Any
@@ -22,40 +21,44 @@ from ..watch.drills import FAULTS, parse_drill
 from ..watch.kernel_log import DEFAULT_KERNEL_LOG
 from ..watch.loop import Options
 from ..watch.node import Work
-from ..watch.summary import GAVE_UP
 from ..watch.telling import say
+from . import values
+from .options import TAKES_A_JOB, command_argument, require_command
 from .output import pin_option, publish, report_options, require_outputs, signatures_option, store_option
 from .settings import load_settings
 
-_SECONDS = click.FloatRange(0, min_open=True)
 
-
-@click.command(
-    context_settings={"allow_interspersed_args": False}, epilog=f"Status {GAVE_UP}: gave up, do not requeue."
-)
+@click.command(context_settings=TAKES_A_JOB)
 @click.option(
-    "--max-restarts", type=click.IntRange(0), metavar="N", help=f"Within a day.  [default: {Options.max_restarts}]"
+    "--max-restarts",
+    type=values.whole(0),
+    metavar="N",
+    help=f"Restart the job at most N times within a day.  [default: {Options.max_restarts}]",
 )
 @click.option(
     "--hang-timeout",
-    type=_SECONDS,
+    type=values.duration(),
     metavar="SECONDS",
-    help=f"Restart a job that shows no sign of life for so long.  [default: {Options.hang_timeout}]",
+    help=f"Restart a job that shows no sign of life for this long.  [default: {Options.hang_timeout}]",
 )
 @click.option("--record", metavar="FILE", help="Record every step of every rank in FILE, through all restarts.")
 @click.option("--replay", is_flag=True, default=None, help="After a NaN or a loss spike, restart and redo that step.")
 @click.option(
     "--grace",
-    type=_SECONDS,
+    type=values.duration(),
     metavar="SECONDS",
     help=f"After SIGTERM or SIGUSR1, how long the job has to begin a save.  [default: {Options.grace}]",
 )
 @click.option("--no-replicas", is_flag=True, default=None, help="Do not compare the ranks' weights with each other.")
-@click.option("--on-incident", metavar="COMMAND", help="A shell command that gets each incident as JSON on its input.")
+@click.option(
+    "--on-incident", metavar="'COMMAND'", help="Run this in a shell for each incident, with its JSON as input."
+)
 @click.option("--events", metavar="FILE", help="Append the events to FILE, as JSON lines.")
 @click.option("--metrics", metavar="[HOST:]PORT", help="Offer Prometheus metrics; without HOST, on localhost.")
 @click.option("--exclude-file", metavar="FILE", help="Add an unfit node's name to FILE, and exit to be requeued.")
-@click.option("--job", metavar="NAME", help="Tells this job's budget from that of others with the same command.")
+@click.option(
+    "--job", metavar="NAME", help="Keep this job's restarts apart from those of others with the same COMMAND."
+)
 @click.option(
     "--leader", metavar="HOST[:PORT]", help="Where the nodes' watches meet.  [default: by torchrun's options]"
 )
@@ -63,7 +66,7 @@ _SECONDS = click.FloatRange(0, min_open=True)
     "--inject",
     multiple=True,
     metavar="FAULT,rank=R,step=N",
-    help=f"A drill: {', '.join(FAULTS)}. May be repeated.",
+    help=f"Inject a fault, as a drill: {', '.join(FAULTS)}. May be repeated.",
 )
 @click.option(
     "--kernel-log", metavar="FILE", help=f"Where to look for faults of GPUs.  [default: {DEFAULT_KERNEL_LOG}]"
@@ -72,17 +75,16 @@ _SECONDS = click.FloatRange(0, min_open=True)
 @pin_option
 @store_option
 @report_options
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@command_argument
 def watch(command: tuple[str, ...], record: str | None, job: str | None, inject: tuple[str, ...], **flags: Any) -> None:
     """Run the real job, and see it through crashes, hangs, corruption and preemption.
 
-    Steps that a restart does again are compared with the first time. It exits with the job's own status.
+    Steps that a restart does again are compared with the first time.
+
+    Exits with the job's own status, with 2 for wrong usage, or with 86 when it has given up: do not requeue.
     """
     settings, drills = load_settings(flags), tuple(map(parse_drill, inject))
-    if not command:
-        raise UsageError("give the training command after --, as in: samebits watch -- python train.py")
-    if math.isnan(settings.hang_timeout + settings.grace):
-        raise UsageError("--hang-timeout and --grace must be numbers of seconds")
+    require_command(command, "watch")
     require_program(command[0], os.getcwd())
     require_outputs(settings, [*command, record, settings.events])
     for option, file in (("--events", settings.events), ("--exclude-file", settings.exclude_file)):

@@ -59,7 +59,7 @@ def find_meeting(
         host, port = torchrun.rendezvous[0], (torchrun.rendezvous[1] + _PORT_OFFSET - 1024) % 64512 + 1024
     else:
         return None
-    if not host or not 0 < port < 65536:
+    if not host or host.count(":") == 1 or not 0 < port < 65536:  # an IPv6 address has more colons
         raise UsageError(f"--leader {leader!r} is not HOST or HOST:PORT")
     identity = repr([job, torchrun and torchrun.options.get("--rdzv-id")])  # jobs may share a rendezvous and a store
     return Meeting(host, port, torchrun.node_rank if torchrun else None, _secret(environment, home) + identity.encode())

@@ -29,12 +29,18 @@ class Teller:
     def __init__(self, files: Sequence[Path], on_incident: str | None) -> None:
         self._files, self._on_incident = files, on_incident
         self._commands: list[threading.Thread] = []
+        self._unwritten: set[Path] = set()
 
     def event(self, name: str, **fields: object) -> bytes:
         line = json.dumps({"format": EVENTS_FORMAT, "event": name, **fields, "time": time.time()}).encode() + b"\n"
         for path in self._files:
-            with contextlib.suppress(OSError), open(path, "ab") as file:
-                file.write(line)
+            try:
+                with open(path, "ab") as file:
+                    file.write(line)
+            except OSError as error:
+                if path not in self._unwritten:
+                    self._unwritten.add(path)
+                    say(f"cannot write {path}: {error.strerror}. The job goes on, and events are missing there.")
         return line
 
     def finding(self, name: str, finding: Finding) -> None:
