@@ -12,8 +12,9 @@ from samebits.runs.reading import read_record
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # What the jobs would each import anew, which takes longer than most of them run. Importing installs no hook.
-_OURS = ["probe.hooks", "probe.start", "probe.sources.watch", "probe.resume.watch", "probe.signature", "probe.sharing"]
-_OURS += ["probe.work", "check.session", "cli.main", "checkpoint.checkpointer", "parallel.data_parallel"]
+_OURS = ["probe.hooks", "probe.start", "probe.work", "probe.signing.signature"]
+_OURS += ["probe.sources.watch", "probe.resume.watch", "probe.replicas.watch"]
+_OURS += ["check.session", "cli.main", "checkpoint.checkpointer", "parallel.data_parallel"]
 _LIBRARIES = ["waiting_threads", "torch", "torch._dynamo", "pytest"]
 _CONTEXT.set_forkserver_preload([*_LIBRARIES, *(f"samebits.{name}" for name in _OURS)])
 

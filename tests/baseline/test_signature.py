@@ -11,7 +11,7 @@ from samebits.analysis.baseline import explain_change
 from samebits.analysis.compare import differences
 from samebits.model.findings import Finding
 from samebits.model.platforms import Platform, Program
-from samebits.probe.program import arguments_digest
+from samebits.probe.signing.program import arguments_digest
 
 FUSSY = """
 import os, random, sys, threading, numpy

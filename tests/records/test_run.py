@@ -19,7 +19,7 @@ from forked import _CONTEXT, PRELUDE, run_script
 from samebits import fingerprint
 from samebits.fingerprints.quick import ordinary_fingerprints
 from samebits.model.plan import RealJob
-from samebits.probe import appending
+from samebits.probe.real_job import appending
 from samebits.runs.recording import read_recording
 
 GAN = """
@@ -45,8 +45,9 @@ torch.distributed.destroy_process_group()
 """
 ATTACH = """
 import os
-from samebits.probe import hooks, real_job
-writer = real_job.JobWriter(job)
+from samebits.probe import hooks
+from samebits.probe.real_job.writer import JobWriter
+writer = JobWriter(job)
 hooks.attach(writer.plan, writer)
 """
 

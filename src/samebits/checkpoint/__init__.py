@@ -1,1 +1,1 @@
-"""Checkpoints: reading those of other libraries, and comparing them by content."""
+"""The Checkpointer, and the verifying, exporting and comparing of checkpoints, also those of other libraries."""

@@ -11,9 +11,9 @@ from typing import Any
 from ..model.findings import Entry, Finding, Report, Verdict
 from ..model.wording import count, first_few
 from ..report.facts import SHOWN_ENTRIES
-from .bookkeeping import bookkeeping_key, is_annotation, is_bookkeeping, without_folders_in_keys
-from .compare import Undecided, are_equal_values, compare
-from .names import enclosing_keys, tied_names
+from .comparing.bookkeeping import bookkeeping_key, is_annotation, is_bookkeeping, without_folders_in_keys
+from .comparing.names import enclosing_keys, tied_names
+from .comparing.values import Undecided, are_equal_values, compare
 from .needs import require_torch
 from .reading.files import Checkpoint, read_checkpoint
 from .reading.regions import Region

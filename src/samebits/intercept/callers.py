@@ -12,7 +12,10 @@ OURS, PYTHON, TORCH, LIBRARY, USER = range(5)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 # The program may import another copy of samebits than the one that the probe runs from.
 _OUR_PACKAGES = ("samebits", "_samebits_probe")
-_WRAPPERS = ("intercept", "pins", "probe.resume", "probe.sources", "probe.timing", "probe.tracer", "torch_private")
+_WRAPPERS = (
+    *("intercept", "pins", "torch_private"),
+    *("probe.resume", "probe.sources", "probe.timing", "probe.tracing.tracer"),
+)
 _MAX_LINES = 4
 # By the beginnings of their modules' names. The first that fits counts: the Transformers trainer runs on Accelerate.
 _FRAMEWORKS = {

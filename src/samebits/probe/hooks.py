@@ -20,7 +20,7 @@ from ..model.plan import Plan
 from .ending import at_any_exit
 from .modules import Modules
 from .steps import StepDetector
-from .tracer import Tracer
+from .tracing.tracer import Tracer
 from .writer import Writer
 
 _SELF_TEST = "torch.autograd.gradcheck"
@@ -72,21 +72,21 @@ def attach(plan: Plan, writer: Writer) -> StepDetector:
     os.register_at_fork(after_in_child=steps.reset)
     at_any_exit(steps.at_exit, lambda: steps.steps_done)
     if plan.signs:
-        from . import signature
+        from .signing import signature
 
         signature.install(steps)
     if plan.notes_sharing:
-        from . import sharing
+        from .replicas import watch as replicas
 
-        sharing.install(steps)
+        replicas.install(steps)
     if plan.notes_work:
         from . import work
 
         work.install(steps)
     if plan.resume is not None:
-        from .resume import watch
+        from .resume import watch as resume
 
-        watch.install(steps)
+        resume.install(steps)
     if tracer is not None:
         tracer.follow(0)
     return steps

@@ -29,7 +29,7 @@ from .modules import Named
 from .writer import Writer
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .tracing.tracer import Tracer
 
 _name, _value = itemgetter(0), itemgetter(1)
 _SAMPLE_ELEMENTS = 4096

@@ -9,7 +9,8 @@ from types import ModuleType
 from ..intercept.imports import when_imported
 from ..model.plan import Plan
 from ..model.records import Frame
-from . import downloads, files, listings, timing, trackers
+from . import timing
+from .isolation import downloads, files, listings, trackers
 from .writer import Writer
 
 

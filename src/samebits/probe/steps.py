@@ -28,7 +28,7 @@ from . import state
 from .by_hand import HandUpdates
 from .modules import Census, Modules, Named
 from .recorder import Reading, Recorder, copy_of_loss
-from .tracer import Tracer
+from .tracing.tracer import Tracer
 from .writer import Writer
 
 _Method = TypeVar("_Method", bound=Callable[..., None])

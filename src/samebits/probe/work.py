@@ -26,8 +26,8 @@ from ..model.sharing import Lines
 from ..model.work import Draws, Fetch, Microbatch, Part, Work
 from . import state
 from .modules import Census
+from .observing import after_method, follow, guarded
 from .recorder import fingerprints_of, sample_of
-from .replicas.noting import after_method, follow, guarded
 from .steps import StepDetector
 
 _HOOK_SLOT = 2

@@ -16,7 +16,7 @@ from ..diagnose.catalogue import Catalogue, load_catalogue
 from ..model.plan import RealJob, boot_file
 from ..model.pulses import Begun, Blind, Control, Done, Pulse, Reaped
 from ..model.recordings import resumption_frame
-from ..probe.appending import Appender
+from ..probe.real_job.appending import Appender
 from ..runs.claiming import claim_or_warn
 from ..runs.environment import pinned_environment
 from . import keeper, orders

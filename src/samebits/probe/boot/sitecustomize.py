@@ -30,7 +30,7 @@ def load_probe():
     elif os.environ.get("SAMEBITS_WATCH"):
         importlib.import_module(PACKAGE + ".probe.watched.start").start()
     elif os.environ.get("SAMEBITS_LAUNCH"):
-        importlib.import_module(PACKAGE + ".probe.real_job").start()
+        importlib.import_module(PACKAGE + ".probe.real_job.start").start()
 
 
 def load_shadowed():

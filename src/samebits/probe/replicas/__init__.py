@@ -1,1 +1,1 @@
-"""What the probe watches for the replicas guarantee. `probe/sharing.py` puts it together."""
+"""What the probe watches for the replicas guarantee. `watch.py` puts it together."""

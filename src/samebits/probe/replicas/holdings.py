@@ -17,9 +17,9 @@ from ...model.records import UNNAMED
 from ...model.sharing import VALUE, Group, Held, Lines, Use, Wrapping
 from ..modules import Census
 from ..notes import Notes
+from ..observing import after_method, guarded
 from ..state import weights_of
 from ..writer import Writer
-from .noting import after_method, guarded
 from .wrappers import wrapping_of_dtensor
 
 Part = tuple[int, str, Any]  # a tensor's number, which part of it, and that part

@@ -10,8 +10,8 @@ from typing import Any
 from ... import torch_private
 from ...intercept.callers import USER, kinds, stack, users_lines
 from ...model.sharing import Change, Lines
+from ..observing import guarded
 from ..writer import Writer
-from .noting import guarded
 
 _MAX_LOOKS = 20_000  # between two moments; a loop in Python may run many more lines than that
 

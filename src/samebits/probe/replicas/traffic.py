@@ -13,9 +13,9 @@ from ...intercept.callers import stack, users_lines
 from ...model.sharing import Exchange, Lines
 from ...torch_private import parallel
 from ..notes import Notes
+from ..observing import after_method
 from ..state import tensors_in
 from ..writer import Writer
-from .noting import after_method
 
 # Methods of a process group. The functions of torch.distributed are left alone: torch knows them by their identity.
 _ALL_REDUCING = ("allreduce", "allreduce_coalesced")

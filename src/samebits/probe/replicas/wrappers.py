@@ -17,8 +17,8 @@ from ...intercept.imports import when_imported
 from ...model.sharing import Forward, Lines, Route, Standing, Wrapping
 from ...torch_private import parallel
 from ..notes import Notes
+from ..observing import after_method, guarded
 from ..writer import Writer
-from .noting import after_method, guarded
 
 _HOOK_SLOT = 1  # the step detector has the first
 

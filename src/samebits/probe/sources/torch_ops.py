@@ -13,8 +13,8 @@ from ...intercept.callers import users_call
 from ...intercept.patching import wrap_method
 from ...model.sources import Source
 from ...model.traces import Operator, Role
-from ..operators import Handling, handling_of
 from ..state import is_capturing_graph
+from ..tracing.operators import Handling, handling_of
 from .generators import Generators
 from .log import EventLog
 

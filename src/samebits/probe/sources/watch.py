@@ -20,7 +20,7 @@ from .generators import Generators
 from .log import EventLog
 
 if TYPE_CHECKING:
-    from ..tracer import Tracer
+    from ..tracing.tracer import Tracer
 
 _MAX_MODULES = 500
 

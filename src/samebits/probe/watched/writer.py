@@ -18,9 +18,9 @@ from ...torch_private import collectives, reducing
 from .. import hooks
 from ..modules import Census
 from ..notes import Notes
-from ..real_job import JobWriter
+from ..observing import after_method, follow
+from ..real_job.writer import JobWriter
 from ..recorder import rank_and_world_size
-from ..replicas.noting import after_method, follow
 from ..supervisor import Clearance, Supervisor
 from .digests import Digests
 from .drills import Drills

@@ -20,8 +20,8 @@ from ...model.errors import FormatError, UsageError
 from ...model.findings import Location, Report
 from ...model.platforms import Platform, Program
 from ...model.wording import as_clause, count
-from ...probe.program import source_digests
-from ...probe.signature import platform_of
+from ...probe.signing.program import source_digests
+from ...probe.signing.signature import platform_of
 from ...runs.sources import with_source
 from ..failing import failure
 from . import files, missing, places

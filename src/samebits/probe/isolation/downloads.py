@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from ..intercept.imports import when_imported
+from ...intercept.imports import when_imported
 from .files import FileGuard
 
 _UNPACKING_MODULES = ("tarfile", "zipfile")

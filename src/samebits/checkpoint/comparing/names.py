@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection
 
-from .reading.tensors import StoredTensor
-from .reading.values import Leaves
+from ..reading.tensors import StoredTensor
+from ..reading.values import Leaves
 
 _MAX_LEVELS = 8
 

@@ -6,8 +6,8 @@ import math
 
 import torch
 
+from ..reading.tensors import Layout, item_size
 from .distance import Distance
-from .reading.tensors import Layout, item_size
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ON_ONE_THREAD = 32_768  # numbers. For more, torch uses threads, which on a busy machine is many times slower

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ..intercept.listings import wrap_listing
+from ...intercept.listings import wrap_listing
 
 
 def hide_store(store: str) -> None:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..intercept.imports import when_imported
-from ..journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, WRITING_FLAGS, Change, Effect, Guard, opening, resolve
-from ..model.plan import Plan
+from ...intercept.imports import when_imported
+from ...journal.guard import GUARDED_ERRNO, HANDSHAKE_PATH, WRITING_FLAGS, Change, Effect, Guard, opening, resolve
+from ...model.plan import Plan
 
 # For each audit event: its effect, the positions of its path and folder descriptor, and whether links are followed.
 _EVENTS = {

@@ -15,19 +15,19 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..intercept.callers import framework, users_lines
-from ..model.records import Frame, encode_json
-from ..model.sharing import GRADIENT, SETTINGS, VALUE, At, Moment, Reduction, mark_name
-from ..model.traces import INITIAL
-from .modules import Census
-from .recorder import fingerprints_of
-from .replicas.holdings import Holdings, Part, settings_in
-from .replicas.line_watch import LineWatch
-from .replicas.noting import after_method, follow
-from .replicas.traffic import Traffic
-from .replicas.wrappers import Wrappers
-from .state import gradients_of, graph_leaves, weights_of
-from .steps import StepDetector
+from ...intercept.callers import framework, users_lines
+from ...model.records import Frame, encode_json
+from ...model.sharing import GRADIENT, SETTINGS, VALUE, At, Moment, Reduction, mark_name
+from ...model.traces import INITIAL
+from ..modules import Census
+from ..observing import after_method, follow
+from ..recorder import fingerprints_of
+from ..state import gradients_of, graph_leaves, weights_of
+from ..steps import StepDetector
+from .holdings import Holdings, Part, settings_in
+from .line_watch import LineWatch
+from .traffic import Traffic
+from .wrappers import Wrappers
 
 _WATCH_ALL_UP_TO = 1 << 20  # elements, which are read after each line of the user's
 

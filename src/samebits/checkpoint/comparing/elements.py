@@ -6,8 +6,8 @@ import bisect
 import functools
 from collections.abc import Iterator
 
-from .reading.regions import Region
-from .reading.tensors import Box, Layout, Piece, StoredTensor, blocks_of, item_size, overlap, volume
+from ..reading.regions import Region
+from ..reading.tensors import Box, Layout, Piece, StoredTensor, blocks_of, item_size, overlap, volume
 
 
 def unequal_blocks(first: StoredTensor, second: StoredTensor) -> Iterator[tuple[bytes, bytes, Region, Region]]:

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .. import torch_private
-from ..fingerprints.sums import finish_sums
-from ..model.plan import Capture, Window
-from ..model.traces import INITIAL, Operator, Role, encode_chunk
+from ... import torch_private
+from ...fingerprints.sums import finish_sums
+from ...model.plan import Capture, Window
+from ...model.traces import INITIAL, Operator, Role, encode_chunk
+from ..modules import Named
+from ..state import graph_nodes, tensors_in, weights_of
+from ..writer import Writer
 from .capture import capture
-from .modules import Named
 from .operands import Operands, Words
 from .operators import Handling, handling_of
 from .sites import Sites
-from .state import graph_nodes, tensors_in, weights_of
-from .writer import Writer
 
 _SIMPLE = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.layout, torch.memory_format})
 _CHUNK_OPS = 50_000

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..fingerprints import native
-from ..fingerprints.sums import WHOLE, Pending, start_sums
-from ..fingerprints.tensors import extent, has_data, is_plain
-from ..fingerprints.values import Batch
-from ..model.errors import UnsupportedValueError
-from ..model.traces import UNREAD, Layout
-from .state import is_capturing_graph
+from ... import torch_private
+from ...fingerprints import native
+from ...fingerprints.sums import WHOLE, Pending, start_sums
+from ...fingerprints.tensors import extent, has_data, is_plain
+from ...fingerprints.values import Batch
+from ...model.errors import UnsupportedValueError
+from ...model.traces import UNREAD, Layout
+from ..state import is_capturing_graph
 
 Words = list[int | Pending]
 

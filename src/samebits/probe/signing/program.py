@@ -9,8 +9,8 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 
-from ..intercept.callers import USER, kinds
-from ..model.platforms import Program, import_path
+from ...intercept.callers import USER, kinds
+from ...model.platforms import Program, import_path
 
 _MAX_SOURCES = 1000
 _MAX_SOURCE_BYTES = 4 << 20

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ... import torch_private
-from ...intercept.patching import wrap_method
-from ..state import is_capturing_graph
-from ..steps import StepDetector
-from ..writer import Writer
+from .. import torch_private
+from ..intercept.patching import wrap_method
+from .state import is_capturing_graph
+from .steps import StepDetector
+from .writer import Writer
 
 
 def guarded(writer: Writer, note: Callable[..., object]) -> Callable[..., None]:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import torch_private
-from ..fingerprints.values import fingerprint
+from ... import torch_private
+from ...fingerprints.values import fingerprint
 
 _Make = Callable[..., Tensor]
 

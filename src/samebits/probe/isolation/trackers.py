@@ -8,8 +8,8 @@ import os
 from types import ModuleType
 from typing import Any
 
-from ..intercept.imports import when_imported
-from ..model.plan import Plan
+from ...intercept.imports import when_imported
+from ...model.plan import Plan
 
 
 def install(plan: Plan) -> None:

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from ..model.platforms import IMPORTS_SUFFIX, IMPORTS_VARIABLE, Platform, Program
-from ..model.records import Frame, encode_json
+from ...model.platforms import IMPORTS_SUFFIX, IMPORTS_VARIABLE, Platform, Program
+from ...model.records import Frame, encode_json
+from ..modules import Census
+from ..steps import StepDetector
 from .battery import signature_of
-from .modules import Census
 from .program import identify, loaded_files
-from .steps import StepDetector
 
 # Those that compute, draw or order something in training, if the program has loaded them.
 _LIBRARIES = (

@@ -1,4 +1,4 @@
-"""The probe under `samebits run`. It records, and neither provokes, hides nor guards anything."""
+"""Writes a real job's steps to the one recording that all its processes share."""
 
 from __future__ import annotations
 
@@ -7,32 +7,16 @@ import os
 import sys
 import threading
 from dataclasses import asdict
-from types import ModuleType
 
-from ..intercept.imports import when_imported
-from ..model.pins import PINS_VARIABLE
-from ..model.plan import Plan, RealJob
-from ..model.recordings import HEADER, StreamEncoder
-from ..model.records import FRAME_HEADER, Frame, Names
+from ...model.pins import PINS_VARIABLE
+from ...model.plan import Plan, RealJob
+from ...model.recordings import HEADER, StreamEncoder
+from ...model.records import FRAME_HEADER, Frame, Names
+from ..writer import Writer, this_process
 from .appending import Appender
 from .stopping import Stopper
-from .writer import Writer, this_process
 
 _KEPT_FRAMES = {frame.value: frame for frame in (Frame.TRAINER, Frame.PLATFORM, Frame.TASK, Frame.EXIT)}
-
-
-def start() -> None:
-    def attach(_torch: ModuleType) -> None:
-        writer = JobWriter(job)
-        try:
-            from .hooks import attach
-
-            attach(writer.plan, writer)
-        except Exception as error:
-            writer.fail(error)
-
-    job = RealJob.from_variables(os.environ)
-    when_imported("torch", attach)
 
 
 class JobWriter(Writer):

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..fingerprints.tensors import extent
-from ..model.records import Frame, encode_json
-from .writer import Writer
+from ... import torch_private
+from ...fingerprints.tensors import extent
+from ...model.records import Frame, encode_json
+from ..writer import Writer
 
 _MAX_INPUT_BYTES = 1 << 30
 _MAX_EMBEDDED_BYTES = 16 << 20

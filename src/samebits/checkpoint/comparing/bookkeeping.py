@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from .reading.safetensors import METADATA
-from .reading.values import Leaves, gather
+from ..reading.safetensors import METADATA
+from ..reading.values import Leaves, gather
 
 _CALLBACK = r"callbacks\.\w*(Checkpoint|Timer)(\{.*\})?"
 _BOOKKEEPING = re.compile(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..model.findings import Entry
+from ...model.findings import Entry
 
 
 @dataclass(frozen=True)

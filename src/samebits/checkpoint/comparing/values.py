@@ -9,12 +9,12 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from ..model.findings import Entry
+from ...model.findings import Entry
+from ..reading.regions import Region
+from ..reading.tensors import NoData, StoredTensor
 from .bookkeeping import may_be_secret
 from .distance import Distance, entry_for
 from .elements import unequal_blocks
-from .reading.regions import Region
-from .reading.tensors import NoData, StoredTensor
 
 _SHOWN_CHARACTERS = 60
 _FAR_ULPS = 1_000_000  # beyond this, two numbers speak for themselves

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from .. import torch_private
-from ..intercept.callers import LIBRARY, USER, kinds
-from ..model.traces import Line, Site
+from ... import torch_private
+from ...intercept.callers import LIBRARY, USER, kinds
+from ...model.traces import Line, Site
 
 _MAX_USER_LINES = 4
 _ENGINE = "_engine_run_backward"

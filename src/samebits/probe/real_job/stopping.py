@@ -9,7 +9,7 @@ import io
 import os
 import threading
 
-from ..model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
+from ...model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
 
 _RANKS_SECONDS = 60
 _POLL_SECONDS = 0.05
@@ -67,7 +67,7 @@ def _pause() -> None:
 
 def _wait_for_ranks() -> None:
     """Through the process group's store, which needs neither a shared disk nor a collective."""
-    from ..torch_private.stores import default_store
+    from ...torch_private.stores import default_store
 
     if (found := default_store()) is None:
         return

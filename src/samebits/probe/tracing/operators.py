@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..model.traces import Operator, Role
+from ... import torch_private
+from ...model.traces import Operator, Role
 
 # A position among the arguments, or a keyword.
 Argument = int | str

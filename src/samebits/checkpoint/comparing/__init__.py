@@ -1,0 +1,1 @@
+"""What `samebits diff` needs for checkpoints: which values belong together, and how far apart they are."""

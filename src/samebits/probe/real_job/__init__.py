@@ -1,0 +1,1 @@
+"""The probe under `samebits run`. It records, and neither provokes, hides nor guards anything."""

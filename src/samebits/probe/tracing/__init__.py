@@ -1,0 +1,1 @@
+"""The op-by-op trace of a window of steps, and the reproducer of one op."""
