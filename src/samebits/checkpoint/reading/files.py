@@ -14,6 +14,7 @@ from typing import IO, Any, cast
 
 from ...model.errors import FormatError
 from .dcp import DATA_SUFFIX, INDEX_CLASS, KIND, MANIFEST, file_inside, read_dcp
+from .dcp_ranks import rank_of_index, read_ranks
 from .pickles import DICT, Call
 from .regions import Region, inflate, naming
 from .safetensors import METADATA, SHARD_OFFSETS, is_safetensors, join_rank_files, read_safetensors
@@ -129,14 +130,16 @@ def _read_folder(folder: str) -> Checkpoint:
     skipped: list[str] = []
     paths = list(_files_under(os.path.normpath(folder), skipped, {}))
     paths = [path for path in paths if not _is_our_manifest(path)]
-    contents = {path: _read_file(path) for path in paths if not path.endswith(DATA_SUFFIX)}
+    apart = {path for path in paths if rank_of_index(path) is not None or path.endswith(".metadata.tmp")}
+    contents = _read_indices_of_ranks(sorted(apart), skipped)
+    contents |= {path: _read_file(path) for path in paths if not path.endswith(DATA_SUFFIX) and path not in apart}
     taken = {part for content in contents.values() if content for part in content.parts}
     contents = {path: content for path, content in contents.items() if path not in taken}
     for path in (path for path in paths if path.endswith(DATA_SUFFIX) and path not in taken):
         if os.path.dirname(path) not in set(map(os.path.dirname, taken)):
             raise FormatError(f"it is incomplete: DCP writes .metadata last, and there is none beside {path}")
         skipped.append(path)  # from an earlier save with more ranks
-    for path in filter(_SUFFIXES.search, contents):
+    for path in filter(_SUFFIXES.search, filter(os.path.exists, contents)):
         if Region.of(path).read(0, 24) in (b"", b"version https://git-lfs.") or not path.endswith(".bin"):
             _required(path, contents[path])
     _join_rank_files(contents)
@@ -145,6 +148,22 @@ def _read_folder(folder: str) -> Checkpoint:
         raise FormatError("the folder holds no checkpoint (torch.save, safetensors or DCP)")
     skipped = [os.path.relpath(path, folder) for path in skipped]
     return Checkpoint(folder, formats, gather(_named(folder, contents)), tuple(skipped))
+
+
+def _read_indices_of_ranks(paths: list[str], skipped: list[str]) -> dict[str, _Content | None]:
+    """As DCP does, we prefer the index of all ranks, and leave one that was never put in its place."""
+    wholes: dict[str, dict[int, str]] = {}
+    for path in paths:
+        rank, whole = rank_of_index(path), os.path.join(os.path.dirname(path), ".metadata")
+        if rank is None or os.path.exists(whole):
+            skipped.append(path)
+        else:
+            wholes.setdefault(whole, {})[rank] = path
+    contents: dict[str, _Content | None] = {}
+    for whole, ranks in wholes.items():
+        with naming(os.path.dirname(whole)):
+            contents[whole] = _Content("DCP", *read_ranks(ranks))
+    return contents
 
 
 def _is_our_manifest(path: str) -> bool:
