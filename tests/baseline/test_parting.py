@@ -4,9 +4,7 @@ import pytest
 from forked import line_of, run_script
 
 from samebits.analysis.compare import differences
-from samebits.analysis.contrast import contrasted
-from samebits.analysis.parting import find_parting
-from samebits.check.locate import follow_back, window_around
+from samebits.check.locate import contrast_traced, window_around
 from samebits.model.plan import Window
 
 TRAINER = """
@@ -90,7 +88,7 @@ def old(tmp_path_factory):
 
 def parting(first, second):
     found = differences([first], [second], edited=True)
-    return contrasted(*follow_back(found, find_parting), ("the old one", "the new one"), "/nowhere")
+    return contrast_traced(found, "/nowhere", ("the old one", "the new one"))
 
 
 @pytest.mark.parametrize("name", HARMLESS)

@@ -96,18 +96,24 @@ def first_difference(pair: Pair, rank: int = 0, *, edited: bool = False) -> Diff
         drifted = [] if tasks_overlap(pair) else companions.drifted(*steps)  # then other tasks' models are in flux
         if steps[0].slots == steps[1].slots and steps[0].fingerprints == steps[1].fingerprints:
             continue
-        ours, theirs = steps[0].by_slot(), steps[1].by_slot()
-        differing = [slot for slot in {**ours, **theirs} if ours.get(slot) != theirs.get(slot)]
-        decisive = [slot for slot in differing if slot.kind in DECISIVE]
-        if edited:
-            decisive = _beyond_edits(decisive, ours, theirs)
-        elif _only_renamed(decisive, ours, theirs):
-            decisive = []
-        decisive += drifted
-        if decisive:
+        if decisive := [*decisive_slots(*steps, edited=edited), *drifted]:
+            differing = _differing(steps[0].by_slot(), steps[1].by_slot())
             evidence = (slot for slot in differing if slot.kind not in DECISIVE and slot.kind is not Kind.COMPANION)
             return Difference(pair, rank, steps, tuple(decisive), tuple(evidence))
     return None
+
+
+def decisive_slots(first: Step, second: Step, *, edited: bool = False) -> list[Slot]:
+    """Those that differ, and count."""
+    ours, theirs = first.by_slot(), second.by_slot()
+    decisive = [slot for slot in _differing(ours, theirs) if slot.kind in DECISIVE]
+    if edited:
+        return _beyond_edits(decisive, ours, theirs)
+    return [] if _only_renamed(decisive, ours, theirs) else decisive
+
+
+def _differing(ours: dict[Slot, int], theirs: dict[Slot, int]) -> list[Slot]:
+    return [slot for slot in {**ours, **theirs} if ours.get(slot) != theirs.get(slot)]
 
 
 class _Companions:

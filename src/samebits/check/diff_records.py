@@ -18,6 +18,7 @@ from ..model.wording import listed, where_in_words
 from ..runs.recording import OpenRecording, open_both
 from ..runs.streams import Stream
 from .parting import StreamPair, earliest_differences, pair_streams
+from .recorded_pairs import pictures_of_recordings
 
 Sides = tuple[OpenRecording, OpenRecording]
 
@@ -51,6 +52,7 @@ def _compare(sides: Sides) -> Report:
             drift((ends[0], ends[1]), [(0, {})] * 2) if steps > found[0].step and all(e.steps for e in ends) else None
         )
         findings, notes = (_finding(found, len(pairs)),), (*notes, *(gap.summary for gap in gaps))
+        report = replace(report, pictures=pictures_of_recordings(pairs, found[0], (sides[0].path, sides[1].path)))
         return replace(report, verdict=Verdict.DIFFERENT, summary=summary, findings=findings, notes=notes, drift=apart)
     covered = f"steps 1 to {steps}" if steps > 1 else "step 1"
     if gaps or not steps:

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 
 from ..analysis import explain
 from ..analysis.compare import Difference, differences, steps_compared, tasks_overlap
+from ..analysis.contrast import contrasted
 from ..analysis.gaps import gap_in
 from ..analysis.origin import How, Origin, find_origin
+from ..analysis.parting import find_parting
 from ..analysis.ranks import where_it_began
+from ..analysis.traces import excerpt_of
 from ..model.errors import FormatError, StoppedError
 from ..model.findings import Finding, Size
+from ..model.pictures import TraceExcerpt
 from ..model.plan import Variation, Window
 from ..model.records import BEFORE_UPDATE, Kind, Record, Slot
 from ..model.runs import Ending, Run
@@ -123,7 +127,7 @@ def _trace(
 
 def explained(runs: Sequence[Run]) -> Traces:
     found = differences(runs[0].trainers, runs[-1].trainers)
-    return Traces(runs, found, *_explain(found, runs[0].plan.working_directory))
+    return Traces(runs, found, *_explain(found, runs[0].plan.working_directory, (runs[0].name, runs[-1].name)))
 
 
 def has_parted_from(reference: Run) -> Callable[[Sequence[Record]], bool]:
@@ -135,30 +139,41 @@ def has_parted_from(reference: Run) -> Callable[[Sequence[Record]], bool]:
     return has_parted
 
 
-def explain_traced(found: Sequence[Difference], base: str) -> Finding:
+def explain_traced(found: Sequence[Difference], base: str, names: tuple[str, str] = ("run 1", "run 2")) -> Finding:
     """Where the differences between two traced runs began, and on which ranks."""
-    return _explain(found, base)[2]
+    return _explain(found, base, names)[2]
 
 
-def _explain(found: Sequence[Difference], base: str) -> tuple[Difference, Origin, Finding]:
-    difference, origin, ranks, size = follow_back(found, find_origin)
-    return difference, origin, explain.located(difference, origin, ranks, size, base)
+def contrast_traced(found: Sequence[Difference], base: str, names: tuple[str, str]) -> Finding:
+    """The same for the traced runs of two programs."""
+    difference, origin, ranks, size, excerpt = _follow_back(found, find_parting, names)
+    return dataclasses.replace(contrasted(difference, origin, ranks, size, names, base), traces=excerpt)
 
 
-def follow_back(found: Sequence[Difference], find: _Finder) -> tuple[Difference, Origin, list[int] | None, Size]:
-    """The trainer in which it began, its origin, all such ranks, and the size."""
+def _explain(found: Sequence[Difference], base: str, names: tuple[str, str]) -> tuple[Difference, Origin, Finding]:
+    difference, origin, ranks, size, excerpt = _follow_back(found, find_origin, names)
+    finding = explain.located(difference, origin, ranks, size, base)
+    return difference, origin, dataclasses.replace(finding, traces=excerpt)
+
+
+def _follow_back(
+    found: Sequence[Difference], find: _Finder, names: tuple[str, str]
+) -> tuple[Difference, Origin, list[int] | None, Size, TraceExcerpt]:
+    """The trainer in which it began, its origin, all such ranks, the size, and the ops around it."""
     if tasks_overlap(found[0].pair):
         raise NotLocated("the tasks of a thread pool train side by side, and their ops cannot be told apart")
     origins: list[tuple[Difference, Origin]] = []
+    excerpts: dict[Op, TraceExcerpt] = {}
     for difference in found:
         if difference.step <= max(found[0].step, 1):
             traces = [read_trace(record.path, max(difference.step, 1)) for record in difference.pair]
             if origin := find(traces[0], traces[1], difference.step, difference.slots):
                 origins.append((difference, origin))
+                excerpts[origin.op] = excerpt_of(traces, origin, names)
     if not origins:
         raise NotLocated("what differs was not among the traced tensors")
     began = where_it_began(origins)
     difference, origin = (began or sorted(origins, key=lambda entry: entry[1].how is How.RECEIVED))[0]
     ranks = sorted({entry[0].rank for entry in began}) or None
     size = explain.measure(difference, [read_samples(record.path, difference.step) for record in difference.pair])
-    return difference, origin, ranks, size
+    return difference, origin, ranks, size, excerpts[origin.op]

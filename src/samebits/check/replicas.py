@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..analysis.gaps import gap_in
 from ..analysis.replicas import wording
+from ..analysis.replicas.divergence import pictures_of_replicas
 from ..analysis.replicas.doubts import doubt_about, unranked
 from ..analysis.replicas.holders import Basis, LeftOut, Reason
 from ..analysis.replicas.laggards import never_updated, skipped_last_step
@@ -151,7 +152,8 @@ def _different(launcher: Launcher, judged: _Judged) -> Report:
     cause = noted_cause(suspect) or _cause_from_trace(launcher, suspect)
     finding = wording.finding_of(suspect, partings, cause, judged.run.plan.working_directory)
     summary = wording.headline(suspect, finding.ranks)
-    return Report(guarantee="", verdict=Verdict.DIFFERENT, summary=summary, findings=(finding,))
+    pictures = pictures_of_replicas(suspect, judged.comparison, judged.run.trainers)
+    return Report(guarantee="", verdict=Verdict.DIFFERENT, summary=summary, findings=(finding,), pictures=pictures)
 
 
 def _cause_from_trace(launcher: Launcher, suspect: Suspect) -> Cause:

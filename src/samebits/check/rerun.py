@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..analysis.compare import differences, pair_trainers, steps_compared, thread_counts_differ
+from ..analysis.divergence import pictures_of_runs
 from ..analysis.figures import drift
 from ..analysis.gaps import gap_in, unordered_jobs
 from ..model.errors import StoppedError
-from ..model.findings import Drift, Finding, Report, Verdict
+from ..model.findings import Finding, Report, Verdict
 from ..model.runs import Run
 from ..model.wording import where_in_words
 from ..runs.launch import Launcher
@@ -59,12 +60,14 @@ def explained_difference(
     launcher.progress.say(f"different: {summary} Tracing to find where; Ctrl-C gives the report so far.")
     explanation = explain_difference(launcher, runs, run_count, ending)
     report = report_of(Verdict.DIFFERENT, summary, runs, notes=explanation.notes)
-    return replace(report, findings=explanation.findings, experiments=explanation.experiments, drift=_drift(runs))
-
-
-def _drift(runs: Sequence[Run]) -> Drift | None:
     found = differences(runs[0].trainers, runs[-1].trainers)
-    return drift(found[0].pair, [read_late_weights(record.path) for record in found[0].pair]) if found else None
+    return replace(
+        report,
+        findings=explanation.findings,
+        experiments=explanation.experiments,
+        drift=drift(found[0].pair, [read_late_weights(record.path) for record in found[0].pair]) if found else None,
+        pictures=pictures_of_runs(runs[0].trainers, runs[-1].trainers, found, (runs[0].name, runs[-1].name)),
+    )
 
 
 def _unequal_trainers(first: Run, second: Run) -> Finding | None:

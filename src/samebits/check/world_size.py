@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..analysis.compare import first_difference
+from ..analysis.divergence import RecordedTrainers, divergence_of, with_losses_apart
 from ..analysis.explain import lines_of
 from ..analysis.gaps import gap_in
 from ..analysis.world_size.contrast import Place
@@ -16,6 +17,7 @@ from ..analysis.world_size.findings import Parting, findings_of
 from ..analysis.world_size.jobs import Job, obstacle
 from ..model.errors import FormatError, StoppedError
 from ..model.findings import Finding, Fix, Location, Report, Verdict
+from ..model.pictures import Pictures
 from ..model.plan import Window
 from ..model.records import DECISIVE, Frame
 from ..model.runs import Run
@@ -106,7 +108,8 @@ def _different(launcher: Launcher, request: Request, arms: Sequence[Arm], jobs: 
     parting, steps = _parting(*jobs), min(map(_steps, jobs))
     where = f"differ {where_in_words(parting.step)}" if parting else "end at different steps"
     summary = f"{jobs[0].ranks} and {jobs[1].ranks} ranks {where}."
-    report = Report(guarantee="", verdict=Verdict.DIFFERENT, summary=summary, steps=steps)
+    pictures = _pictures(parting) if parting else Pictures()
+    report = Report(guarantee="", verdict=Verdict.DIFFERENT, summary=summary, steps=steps, pictures=pictures)
     launcher.progress.say(f"different: {summary} Running again to find why; Ctrl-C gives the report so far.")
     for arm in arms:
         rerun = repeat(launcher, arm, request.runs)
@@ -127,6 +130,20 @@ def _different(launcher: Launcher, request: Request, arms: Sequence[Arm], jobs: 
             findings.append(replace(finding, fix=fix_for(finding.cause, rest, lambda place: _source(place, base))))
         notes += limits_of_cure(rest) if any(finding.fix and finding.fix.change for finding in findings) else []
     return replace(report, findings=tuple(findings), notes=tuple(notes))
+
+
+def _pictures(parting: Parting) -> Pictures:
+    first, second = parting.first, parting.second
+    trainers = RecordedTrainers((first.record(second), second.record(first)), 0)
+    divergence = divergence_of([trainers], parting.step, (first.name, second.name))
+    return Pictures(with_losses_apart(divergence, _mean_losses(first), _mean_losses(second)))
+
+
+def _mean_losses(job: Job) -> dict[int, float]:
+    losses: dict[int, list[float]] = defaultdict(list)
+    for step in (step for record in job.run.trainers for step in record.steps):
+        losses[step.number].append(step.loss)
+    return {number: sum(of_ranks) / len(of_ranks) for number, of_ranks in losses.items()}
 
 
 def _of_lengths(jobs: Sequence[Job]) -> Finding:

@@ -14,6 +14,7 @@ from .joining import explained, explanation, is_of_its_nodes, with_dumps
 from .naming import clause_of, devices_of, sentence_of
 from .tally import tally_facts, tally_of
 from .text.clocks import has_year
+from .timeline import pictures_of
 
 _MOST_NOTES = 8
 _COLLECT = (
@@ -23,7 +24,9 @@ _COLLECT = (
 
 
 def answer(evidence: Evidence) -> Report:
-    failures, faults = _joined(evidence)
+    known = evidence.gpus.union(*(failure.gpus.values() for failure in evidence.failures))
+    incidents = folding.one_for_each_incident(folding.named_by_index(evidence.faults, known))
+    failures, faults = _joined(evidence, incidents)
     grave, minor = [f for f in faults if not f.is_minor], folding.told_once(f for f in faults if f.is_minor)
     findings, tally = _ordered(failures, folding.told_once(grave)), tally_of(failures, grave)
     gaps = [*evidence.gaps, *(_remark(fault) for fault in minor if fault.is_doubtful)]
@@ -45,13 +48,12 @@ def answer(evidence: Evidence) -> Report:
         notes=_fewer([*gaps, *notes, *evidence.notes]),
         facts=tally_facts(tally) if tally else (),
         tally=tally,
+        pictures=pictures_of(evidence, incidents, findings),
     )
 
 
-def _joined(evidence: Evidence) -> tuple[list[Failure], list[Fault]]:
+def _joined(evidence: Evidence, faults: Sequence[Fault]) -> tuple[list[Failure], list[Fault]]:
     """The failures, the latest first, and the faults that explain none."""
-    known = evidence.gpus.union(*(failure.gpus.values() for failure in evidence.failures))
-    faults = folding.one_for_each_incident(folding.named_by_index(evidence.faults, known))
     failures, used = with_dumps(folding.without_copies(evidence.failures)), set[int]()
     for place, failure in enumerate(failures):
         if fault := explanation(failure, faults):

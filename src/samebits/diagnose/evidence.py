@@ -85,10 +85,22 @@ class Fault:
     lost: float | None = None  # GPU-seconds
 
 
+@dataclass(frozen=True)
+class Sighting:
+    """A line that has a place on the report's timeline."""
+
+    kind: str
+    summary: str
+    cited: Location
+    time: float | None
+    host: str | None
+
+
 @dataclass
 class Evidence:
     failures: list[Failure] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)  # in the logs of jobs that failed
     gpus: set[Gpu] = field(default_factory=set)  # whose index and address are both known
     kinds: list[str] = field(default_factory=list)  # of each source that was read
     gaps: list[str] = field(default_factory=list)  # why nothing found does not mean healthy

@@ -29,6 +29,7 @@ from .metrics.series import Metrics
 from .text.clocks import has_year, with_year
 from .text.sources import Source, files_in, open_source
 from .text.windows import cleaned, windows
+from .timeline import sightings_in
 
 DEFAULT_RANGE_SECONDS = 6 * 3600
 _AFTER_A_FAILURE_SECONDS = 600
@@ -139,7 +140,9 @@ class _Gatherer:
         dates = [*evidence.dates, *dated][:: 1 + (len(evidence.dates) + len(dated)) // _MOST_DATES]
         for episode in self._episodes:
             episode.date_by([time for time in episode.times if has_year(time)][:1] or dates)
-        evidence.failures += [judge(episode, self._request.catalogue) for episode in merged(self._episodes)]
+        for episode in merged(self._episodes):
+            evidence.failures.append(judge(episode, self._request.catalogue))
+            evidence.sightings += sightings_in(episode)
         self._episodes = []
         self._judge_dumps()
 
@@ -197,6 +200,7 @@ class _Gatherer:
             return moment and with_year(moment, dates)
 
         evidence.failures = [replace(failure, time=dated(failure.time)) for failure in evidence.failures]
+        evidence.sightings = [replace(seen, time=dated(seen.time)) for seen in evidence.sightings]
         evidence.faults = [
             replace(fault, time=dated(fault.time), until=dated(fault.until)) for fault in evidence.faults
         ]

@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from .kernels import Candidate, Fault
+from .pictures import Pictures, TraceExcerpt
 from .survey import SurveyedOp
 
 REPORT_FORMAT = 1
@@ -164,6 +165,7 @@ class Finding:
     gpus: tuple[Device, ...] = ()
     gpu_hours: float | None = None  # that were lost
     fault: Fault | None = None  # of a judged kernel
+    traces: TraceExcerpt | None = None
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,7 @@ class Report:
     candidates: tuple[Candidate, ...] = ()
     ops: tuple[SurveyedOp, ...] = ()
     command: str | None = None  # ours, with its tokens and passwords masked
+    pictures: Pictures = Pictures()  # noqa: RUF009 (it is frozen)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)

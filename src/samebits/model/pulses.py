@@ -174,6 +174,7 @@ class Saving(Pulse):
     step: int
     path: str
     by: str
+    time: float = 0.0
 
 
 @dataclass
@@ -181,6 +182,7 @@ class Saved(Pulse):
     step: int
     by: str
     has_failed: bool = False
+    time: float = 0.0
 
 
 @dataclass

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import textwrap
 import time
+from collections.abc import Sequence
 
-from ..model.findings import Device, Finding, Kernel, Location, Report, Stack
+from ..model.findings import Device, Entry, Experiment, Finding, Kernel, Location, Report, Stack
 from ..model.wording import count, duration, first_few, ranks_in_words
 
 SHOWN_ENTRIES = 10
 CHANGE_TITLE = "The change, in outline. Check again to prove it:"
 _NAME_LENGTH = 100
+_SAME_ADVICE = "A rare race, a later step or another machine can still differ. For more, raise --runs and --steps."
 _STEP_SOURCES = {"backward": "found from backward passes", "marker": "marked by samebits.step()"}
 
 
@@ -37,12 +40,19 @@ def _incident_facts(finding: Finding) -> list[tuple[str, str]]:
         "node": finding.node,
         "GPU": first_few([_gpu(gpu, finding.node) for gpu in finding.gpus], 8),
         "XID": ", ".join(map(str, finding.xids)),
-        "time": finding.time and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(finding.time)),
+        "time": finding.time and clock(finding.time),
         "action": finding.action,
         "lost": f"{finding.gpu_hours:g} GPU-hours" if finding.gpu_hours else finding.lost and duration(finding.lost),
         "proof": finding.replayed and finding.replayed.summary,
     }
     return [(label, str(value)) for label, value in facts.items() if value]
+
+
+def clock(moment: float, has_year: bool = True) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S" if has_year else "%b %d %H:%M:%S", time.localtime(moment))
+    except (OverflowError, OSError, ValueError):
+        return "no valid time"
 
 
 def _gpu(gpu: Device, node: str | None) -> str:
@@ -54,12 +64,21 @@ def place_name(location: Location) -> str:
     return location.file if location.is_evidence and not location.line else f"{location.file}:{location.line}"
 
 
+def dedented(location: Location) -> list[tuple[int, str]]:
+    lines = textwrap.dedent("\n".join(text.replace("\n", " ") for _, text in location.source)).split("\n")
+    return [(number, text) for (number, _), text in zip(location.source, lines, strict=False)]
+
+
 def stack_title(stack: Stack) -> str:
     return f"{ranks_in_words(stack.ranks).capitalize()}, {stack.state}:"
 
 
+def entries_in_words(entries: Sequence[Entry]) -> list[str]:
+    return [f"{_shortened(entry.name)}: {entry.summary}" for entry in entries]
+
+
 def _entries(finding: Finding) -> list[tuple[str, str]]:
-    texts = [f"{_shortened(entry.name)}: {entry.summary}" for entry in finding.entries[:SHOWN_ENTRIES]]
+    texts = entries_in_words(finding.entries[:SHOWN_ENTRIES])
     if len(finding.entries) > SHOWN_ENTRIES:
         texts.append(f"and {len(finding.entries) - SHOWN_ENTRIES} more, which --json lists")
     label = "damaged" if finding.cause == "corruption" and finding.ranks is None else "differ"
@@ -108,9 +127,22 @@ def coverage_facts(report: Report) -> list[tuple[str, str]]:
     return [(label, text) for label, text in facts.items() if text]
 
 
+def caveat(report: Report) -> str | None:
+    """What a good verdict leaves open."""
+    is_good = report.verdict.exit_status == 0
+    return report.caveat or (_SAME_ADVICE if is_good and report.coverage else None)
+
+
+def proves_fix(experiment: Experiment, report: Report) -> bool:
+    """A fix's pins include those that the user gave."""
+    fixes = (finding.fix for finding in report.findings if finding.fix and finding.fix.proved)
+    return experiment.outcome == "agreed" and any({*experiment.pins, *report.pins} == set(f.pins) for f in fixes)
+
+
 def footer(report: Report) -> str | None:
     if report.folder is None:
         return None
     if report.job is not None:
         return f"Exit status {report.job.status}. The report and the events are in {report.folder}"
-    return f"{count(report.launches, 'launch', 'launches')}; their output and files are in {report.folder}"
+    whose = "its" if report.launches == 1 else "their"
+    return f"{count(report.launches, 'launch', 'launches')}; {whose} output and files are in {report.folder}"

@@ -1,4 +1,4 @@
-"""Masks tokens and passwords in what is meant to be passed on (docs/reports.md)."""
+"""Masks tokens and passwords in what is meant to be passed on (docs/reference/reports.md)."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def _masker(secrets: Iterable[str]) -> Callable[[str], str]:
 def _with_texts(value: _Value, change: Callable[[str, bool], str], is_code: bool = False) -> _Value:
     changed: Any = value
     if type(value) is str:
-        changed = change(value, is_code)
+        changed = change(str(value), is_code)
     elif isinstance(value, tuple):
         changed = tuple(_with_texts(item, change, is_code) for item in value)
     elif isinstance(value, dict):

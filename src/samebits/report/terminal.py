@@ -9,13 +9,23 @@ from rich.text import Text
 
 from ..model.findings import Finding, Location, Report, Verdict
 from ..model.wording import printable
-from .facts import CHANGE_TITLE, changes, coverage_facts, finding_facts, fix_facts, footer, place_name, stack_title
+from .facts import (
+    CHANGE_TITLE,
+    caveat,
+    changes,
+    coverage_facts,
+    dedented,
+    finding_facts,
+    fix_facts,
+    footer,
+    place_name,
+    stack_title,
+)
 
 _STYLES = {0: "bold green", 1: "bold red", 3: "bold yellow"}  # by exit status
 _CHANGE_STYLES = {"+": "green", "-": "red"}
 _FURTHER_LOCATIONS, _SHOWN_STACKS, _SHOWN_FRAMES = 2, 8, 6
 _TALLIED_FINDINGS = 5
-_SAME_ADVICE = "A rare race, a later step or another machine can still differ. For more, raise --runs and --steps."
 
 
 def render_terminal(report: Report, width: int) -> Text:
@@ -38,9 +48,9 @@ def _lines(report: Report, width: int) -> Iterator[Text]:
         yield from (Text(f"  {printable(line)}", _CHANGE_STYLES.get(line[:1], "")) for line in change)
     if report.verdict in (Verdict.SAME, Verdict.HEALTHY) or report.job or report.tally or len(report.candidates) > 1:
         yield from _facts(coverage_facts(report), width)
-        if caveat := report.caveat or (report.coverage and _SAME_ADVICE):
+        if left_open := caveat(report):
             yield Text()
-            yield from _labelled("", "", caveat, width)
+            yield from _labelled("", "", left_open, width)
         elif report.notes:
             yield Text()
     for note in report.notes:
@@ -73,9 +83,8 @@ def _finding(finding: Finding, label: str, width: int) -> Iterator[Text]:
 
 
 def _source(location: Location, width: int) -> Iterator[Text]:
-    lines = textwrap.dedent("\n".join(text for _, text in location.source)).split("\n")
     digits = len(str(location.source[-1][0])) if location.source else 0
-    for (number, _), text in zip(location.source, lines, strict=False):
+    for number, text in dedented(location):
         row = printable(f"{number:>{digits}} | {text}").rstrip()
         yield Text(f"  > {row}", "bold") if number == location.line else Text(f"    {row}"[:width], "dim")
 

@@ -70,6 +70,15 @@ class Stream:
         channel = self.channels[os.pread(self.descriptor, KEY_BYTES, offset)]
         return channel.seed, os.pread(self.descriptor, 8 * channel.compared, offset + KEY_BYTES)
 
+    def loss(self, number: int) -> float:
+        offset = self.offsets[number - self.first_step]
+        try:
+            channel = self.channels[os.pread(self.descriptor, KEY_BYTES, offset)]
+            data = os.pread(self.descriptor, 8, offset + KEY_BYTES + 8 * channel.compared)
+            return float(struct.unpack_from(f"<{channel.loss}", data)[0])
+        except (LookupError, struct.error) as error:
+            raise FormatError(f"{self.record.path} is damaged at byte {offset}") from error
+
     def steps_holding(self, fingerprint: int) -> list[int]:
         """The steps that may have this fingerprint, found without decoding them."""
         needle, size = struct.pack("<Q", fingerprint), KEY_BYTES + max(c.body.size for c in self.channels.values())

@@ -10,6 +10,7 @@ from ..model.pulses import Drilled
 from ..model.wording import ranks_in_words
 from . import orders, recoveries
 from .attempt import Attempt
+from .chronicle import Chronicle
 from .course import Course
 from .detectors.hangs import Hangs
 from .detectors.replicas import settle_first_partings
@@ -31,12 +32,14 @@ class Herald:
     ) -> None:
         self._folder, self._ledger, self._fleet = folder, folder.ledger, fleet
         self._teller, self._gauges, self._decide = teller, gauges, decide
+        self._chronicle = Chronicle(folder.ledger, folder.history)
         self._begun: Course | None = None
         self._suspicion: Incident | None = None
         self._launched, self._is_dirty = 0.0, False
 
     def on_launch(self) -> None:
         self._launched, self._suspicion = time.time(), None
+        self._chronicle.on_launch(self._launched)
         self._teller.event("launch", attempt=self._ledger.attempts)
 
     def on_drill(self, pulse: Drilled) -> None:
@@ -53,6 +56,9 @@ class Herald:
                 self.prove(course)
         if course.offset is not None:
             self._is_dirty |= attempt.storing.note_in_ledger(course.offset, course.agreed)
+            self._chronicle.on_saves(attempt.storing.new_times(), course.offset)
+        if ledger.is_running and attempt.statuses:
+            self._chronicle.on_tick(course, time.time())
         for incident in found:
             if incident.kind is not Kind.HANG:  # which is told once the stacks of silent ranks are in
                 self.tell(incident)

@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from ..model.errors import FormatError
+from ..model.pictures import Span
 from ..model.pulses import WIND_DOWN_SECONDS
 from ..runs.reading import decode
 from .history import History
@@ -56,6 +57,8 @@ class Ledger:
     excluded: list[tuple[str, int | None]] = field(default_factory=list)  # nodes, or a node's local rank
     drilled: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    spans_left_out: int = 0
 
     def note(self, text: str) -> None:
         if text not in self.notes:

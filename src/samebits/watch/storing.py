@@ -37,12 +37,16 @@ class Storing:
         self._writing: dict[Process, list[str]] = {}  # what scripts are writing, or have failed to
         self._active: dict[Process, tuple[int, float]] = {}
         self._cut_short: list[str] = []
+        self._times: dict[int, tuple[float, float]] = {}  # of the saves that were heard of lately, by step
 
     @property
     def is_checkpointer_busy(self) -> bool:
         return any(self._to_write.values())
 
     def take(self, process: Process, pulse: Pulse, now: float) -> None:
+        if isinstance(pulse, Saving | Saved) and pulse.by != "memory" and pulse.time:
+            start, end = self._times.get(pulse.step, (pulse.time, pulse.time))
+            self._times[pulse.step] = min(start, pulse.time), max(end, pulse.time)
         match pulse:
             case Restored(path=str(path)):
                 self._new.append(Save(0, path, "memory" if pulse.is_in_memory else "checkpointer"))
@@ -71,6 +75,10 @@ class Storing:
                 for save in (*self._ledger.saves, *self._new):
                     if save.path == pulse.source or save.path.startswith(pulse.source + os.sep):
                         save.path = pulse.target + save.path[len(pulse.source) :]
+
+    def new_times(self) -> dict[int, tuple[float, float]]:
+        times, self._times = self._times, {}
+        return times
 
     def is_script_busy(self, now: float) -> bool:
         """Whether ending the job now could leave a checkpoint of the script's own half written."""

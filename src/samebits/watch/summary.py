@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..analysis.explain import relative_to
 from ..model.findings import Finding, Job, Report, Verdict
+from ..model.pictures import Pictures
 from ..model.wording import count, duration, listed
 from ..runs.sources import with_source
 from .incidents import Incident
@@ -66,6 +67,7 @@ def report_of(ledger: Ledger, ending: Ending, steps: int, now: float, covered: s
         notes=(*ledger.notes, *[_UNSEEN] * is_unseen),
         facts=tuple((label, text) for label, text in facts.items() if text and ledger.start_up is not None),
         job=Job(ending.status, restarts, round(seconds, 3), share, excluded),
+        pictures=Pictures(spans=tuple(ledger.spans), left_out=ledger.spans_left_out),
     )
 
 

@@ -21,6 +21,7 @@ class Comparison:
     found: tuple[Difference, ...]  # earliest first, numbered as in the uninterrupted run
     last_step: int  # that was compared
     overrun: int = 0  # how many more steps the resumed run made; negative for fewer
+    pairs: Sequence[Pair] = ()  # with the resumed run's steps numbered likewise
 
     @property
     def agrees(self) -> bool:
@@ -54,7 +55,7 @@ def compare_from(
     last = min((min(ours.last_step, theirs.last_step) for ours, theirs in pairs), default=offset)
     overruns = (min(theirs.last_step, steps) - min(ours.last_step, steps) for ours, theirs in pairs)
     found.sort(key=lambda difference: (difference.step, difference.rank))
-    return Comparison(tuple(found), last, max(overruns, key=abs, default=0))
+    return Comparison(tuple(found), last, max(overruns, key=abs, default=0), pairs)
 
 
 def _lost_companion(pair: Pair) -> Difference | None:

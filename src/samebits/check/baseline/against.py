@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...analysis import explain
 from ...analysis.baseline import despite, explain_change, notes_on_names
 from ...analysis.compare import Difference, differences, steps_compared
+from ...analysis.divergence import pictures_of_runs
 from ...analysis.figures import drift
 from ...analysis.gaps import unordered_jobs
 from ...model.errors import UsageError
@@ -73,7 +74,9 @@ def _compare(baseline: Baseline, excerpt: Excerpt, run: Run, wanted_steps: int) 
         summary = f"The run differs from {baseline.path} {where_in_words(found[0].step, offset)}."
         finding = _explained(baseline, found, offset, len(run.trainers))
         apart = None if offset or steps == found[0].step else drift(found[0].pair, [(0, {}), (0, {})])
-        return replace(report, summary=summary, findings=(finding,), drift=apart)
+        names = baseline.path, "this run"
+        pictures = pictures_of_runs(excerpt.trainers, run.trainers, found, names, edited=True, offset=offset)
+        return replace(report, summary=summary, findings=(finding,), drift=apart, pictures=pictures)
     if not offset and (ending := _other_ending(baseline, run, steps)):
         summary = f"The run ends at another step than the job of {baseline.path}."
         return replace(report, summary=summary, findings=(ending,))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...analysis import explain
 from ...analysis.compare import Difference, differences, pair_trainers
+from ...analysis.divergence import pictures_of_runs
 from ...analysis.figures import drift
 from ...analysis.gaps import gap_in, unordered_jobs
 from ...model.errors import FormatError, StoppedError
@@ -40,7 +41,7 @@ class Duel:
         return min((min(a.last_step, b.last_step) + 1 for a, b in pairs if a.last_step != b.last_step), default=None)
 
 
-def settle(launcher: Launcher, duel: Duel, summary: str, fewest_runs: int) -> Report:
+def settle(launcher: Launcher, duel: Duel, summary: str, fewest_runs: int, offset: int = 0) -> Report:
     """A traced run that agrees with its arm's first also shows that the arm repeats, so this takes two launches."""
     arms, found = (duel.first, duel.second), duel.found
     if gap := unordered_jobs(duel.first.run, duel.second.run):
@@ -61,7 +62,9 @@ def settle(launcher: Launcher, duel: Duel, summary: str, fewest_runs: int) -> Re
         finding = with_own_sources(finding, arm)
     report = report_of(Verdict.DIFFERENT, summary, [arm.run for arm in arms], finding)
     late = [read_late_weights(record.path) for record in found[0].pair] if found else []
-    return replace(report, drift=drift(found[0].pair, late) if found else None)
+    trainers, names = [arm.run.trainers for arm in arms], (duel.first.name, duel.second.name)
+    pictures = pictures_of_runs(trainers[0], trainers[1], found, names, edited=True, offset=offset)
+    return replace(report, drift=drift(found[0].pair, late) if found else None, pictures=pictures)
 
 
 def _trace_both(launcher: Launcher, arms: Sequence[Arm], difference: Difference) -> tuple[list[Run], str]:

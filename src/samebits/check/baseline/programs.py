@@ -8,8 +8,6 @@ from dataclasses import replace
 
 from ...analysis.baseline import despite, explain_edit, notes_on_names
 from ...analysis.compare import Difference, differences
-from ...analysis.contrast import contrasted
-from ...analysis.parting import find_parting
 from ...model.findings import Finding, Report, Verdict
 from ...model.platforms import IMPORTS_VARIABLE
 from ...model.wording import listed, where_in_words
@@ -18,7 +16,7 @@ from ...runs.imports import bypassed, folders_blamed, read_imports, strays
 from ...runs.launch import Launcher, Setup
 from ...runs.revisions import Tree, open_revisions
 from ..arms import Arm, Incomplete, repeat, require_same_ranks, start
-from ..locate import follow_back
+from ..locate import contrast_traced
 from ..reports import report_of
 from ..request import Request
 from .against import joining_notes, judge_run
@@ -100,14 +98,14 @@ def _compare(launcher: Launcher, request: Request, old: Arm, new: Arm, baseline:
     require_same_ranks(old.run.trainers, new.run.trainers, names)
 
     def locate(found: Sequence[Difference]) -> Finding:
-        return contrasted(*follow_back(found, find_parting), names, base)
+        return contrast_traced(found, base, names)
 
     duel = Duel(old, new, locate, lambda finding: explain_edit(old.run.lead.platform, new.run.lead.platform, finding))
     if (step := duel.step) is None:
         return judge_run(launcher, request, baseline, new) if baseline else _same(launcher, request, old, new)
     offset, notes = _place_in_record(baseline, old, new) if baseline else (0, [])
     summary = f"{_both(old, new)} differ {where_in_words(step, offset)}."
-    report = settle(launcher, duel, summary, request.runs)
+    report = settle(launcher, duel, summary, request.runs, offset)
     findings = tuple(replace(finding, step=step + offset) for finding in report.findings)
     return replace(report, findings=findings, notes=tuple(notes), drift=None if offset else report.drift)
 

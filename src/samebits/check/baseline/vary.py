@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -156,7 +157,8 @@ def _vary(launcher: Launcher, request: Request, plain: Arm, name: str) -> Iterat
             facts, advice = (("varied", effect),), variable.advice(plain.run, varied)
             return replace(finding, cause=variable.cause, summary=summary, facts=facts, advice=advice)
 
-        duel = Duel(plain, varied, lambda found: explain_traced(found, base), name_cause)
+        locate = functools.partial(explain_traced, base=base, names=(plain.name, varied.name))
+        duel = Duel(plain, varied, locate, name_cause)
         if (step := duel.step) is not None:
             summary = f"With {trial}, the run differs {where_in_words(step)}."
             yield trial, varied, settle(launcher, duel, summary, request.runs)

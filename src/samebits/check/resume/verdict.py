@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...analysis.compare import differences, tasks_overlap
+from ...analysis.divergence import RecordedTrainers, divergence_of
 from ...analysis.gaps import gap_in
 from ...analysis.resume.advice import SAVE_SOONER
 from ...analysis.resume.checkpoints import Checkpoint, Moment, a_late_one, in_order_of_trial
@@ -13,6 +14,7 @@ from ...analysis.resume.doubts import doubts
 from ...analysis.resume.joining import Comparison
 from ...model.errors import StoppedError
 from ...model.findings import Finding, Report, Verdict
+from ...model.pictures import Pictures
 from ...model.resume import ResumePlan
 from ...model.runs import Run
 from ...model.wording import listed, where_in_words
@@ -113,6 +115,7 @@ def _report(trials: Trials, tried: _Tried) -> Report:
         summary = " ".join([*summaries, report.summary]).strip()
         trials.launcher.progress.say(f"different: {summary} Finding what was lost; Ctrl-C gives the report so far.")
         findings, more = _explain(trials, faulty)
+        report = replace(report, pictures=_pictures(faulty[0]))
         return replace(report, verdict=Verdict.DIFFERENT, summary=summary, findings=findings, notes=(*notes, *more))
     if tried.gaps:
         summary = f"{report.summary} But not all could be compared." if sound else "No resumed run could be compared."
@@ -124,6 +127,16 @@ def _report(trials: Trials, tried: _Tried) -> Report:
     ]
     notes += next(filter(None, map(_doubts, compared)), [])
     return replace(report, caveat=_caveat(sound), notes=tuple(notes))
+
+
+def _pictures(trial: Trial) -> Pictures:
+    """Up to its checkpoint, the resumed job is the uninterrupted one."""
+    trainers = []
+    for through, resumed in trial.comparison.pairs:
+        before = [step for step in through.steps if step.number <= trial.checkpoint.step]
+        trainers.append(RecordedTrainers((through, replace(resumed, steps=[*before, *resumed.steps])), through.rank))
+    names = "uninterrupted", f"resumed after step {trial.checkpoint.step}"
+    return Pictures(divergence_of(trainers, trial.comparison.step, names)) if trial.comparison.found else Pictures()
 
 
 def _doubts(trial: Trial) -> list[str]:

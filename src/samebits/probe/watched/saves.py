@@ -93,7 +93,7 @@ class Saves:
                 return save(*args, **kwargs)
             self._pass_gate(step, is_opened=hasattr(target, "write") and bool(path))
             self._paths = dict.fromkeys([*self._paths, path][-_REMEMBERED_PATHS:])
-            self.line.send(Saving(step, path, "script"))
+            self.line.send(Saving(step, path, "script", time.time()))
             self.under_way.add(token := object())
             self._within.save, has_failed = True, True
             try:
@@ -103,7 +103,7 @@ class Saves:
             finally:
                 self._within.save, self._finished = False, time.monotonic()
                 self.under_way.discard(token)
-                self.line.send(Saved(step, "script", has_failed))
+                self.line.send(Saved(step, "script", has_failed, time.time()))
 
         return around
 
@@ -145,9 +145,9 @@ class CheckpointerSave(Clearance):
 
     def storing(self, path: str, is_in_memory: bool) -> None:
         where = path if "://" in path else os.path.abspath(path)
-        self._saves.line.send(Saving(self._step, where, "memory" if is_in_memory else "checkpointer"))
+        self._saves.line.send(Saving(self._step, where, "memory" if is_in_memory else "checkpointer", time.time()))
         self._saves.on_storing(self._step)
 
     def done(self, has_failed: bool) -> None:
         self._saves.under_way.discard(self)
-        self._saves.line.send(Saved(self._step, self._by, has_failed))
+        self._saves.line.send(Saved(self._step, self._by, has_failed, time.time()))

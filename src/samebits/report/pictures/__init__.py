@@ -1,0 +1,1 @@
+"""Lays out a report's pictures, in percent of their frames. The templates draw them."""
