@@ -1,6 +1,7 @@
 """Whole checks whose jobs are forked from a process that has imported torch: a launch then takes no seconds."""
 
 import contextlib
+import functools
 import json
 import multiprocessing.forkserver
 import os
@@ -25,9 +26,9 @@ from samebits.runs.store import Store
 class ForkedJob(Job):
     """Without a keeper, the probe guards the files."""
 
-    def __init__(self, plan, environment, locks):
+    def __init__(self, plan, environment, locks, main=run_job):
         self.plan, self.news, self._readers, self._output_offset = plan, {}, {}, 0
-        self._process = _CONTEXT.Process(target=run_job, args=(plan,))
+        self._process = _CONTEXT.Process(target=main, args=(plan,))
         self._process.start()
 
     has_keeper = True
@@ -67,9 +68,9 @@ def preloaded(*modules):
 
 
 @contextlib.contextmanager
-def forking():
+def forking(main=run_job):
     with (
-        mock.patch.object(launch, "Job", ForkedJob),
+        mock.patch.object(launch, "Job", functools.partial(ForkedJob, main=main)),
         mock.patch.object(launch.Launcher, "_wait_for_another_second"),
         mock.patch.object(supervision, "_has_loaded_torch", lambda _: False),  # it has, before the probe is in
     ):

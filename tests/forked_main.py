@@ -7,9 +7,17 @@ import traceback
 
 import torch
 
+import samebits
 from samebits.intercept import callers
 from samebits.probe import hooks
 from samebits.probe.start import start
+
+
+def run_pinned_job(plan):
+    """For the pins that are not too late once torch has been imported."""
+    if plan.pins:
+        samebits.pin(plan.pins)
+    run_job(plan)
 
 
 def run_job(plan):
