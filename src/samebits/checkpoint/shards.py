@@ -10,7 +10,7 @@ import torch
 from .. import torch_private
 from ..fingerprints.sums import WHOLE
 from ..fingerprints.tensors import run_positions
-from ..torch_private.checkpointing import shard_of
+from ..torch_private.dtensors import shard_of
 
 
 class Local(NamedTuple):

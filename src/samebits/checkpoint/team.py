@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..model.errors import CheckpointError, DamagedCheckpointError, SamebitsError
-from ..torch_private.reducing import gloo_twin
+from ..torch_private.groups import gloo_twin, is_in_group
 from .state.values import as_bytes
 
 _Mine = TypeVar("_Mine")
@@ -23,7 +23,7 @@ _Answer = TypeVar("_Answer")
 class Team:
     def __init__(self, group: Any, timeout: float) -> None:
         self.rank, self.size, self._group, self._timeout = 0, 1, None, timeout
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
+        if is_in_group() and dist.get_world_size(group) > 1:
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             try:
                 self._group = gloo_twin(group, timeout)

@@ -14,7 +14,7 @@ import torch
 
 from ..fingerprints.values import Batch, fingerprint
 from ..model.errors import ParallelError
-from ..torch_private.reducing import persistent_buffers
+from ..torch_private.modules import persistent_buffers
 from .ranks import Ranks
 from .reduction import Reduction, Values
 from .tree import SumPlan

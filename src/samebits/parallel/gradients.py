@@ -11,8 +11,7 @@ import torch
 
 from ..fingerprints.values import fingerprint
 from ..model.errors import ParallelError
-from ..torch_private.checkpointing import version_of
-from ..torch_private.reducing import divide_each
+from ..torch_private.tensors import divide_each, version_of
 from .overlap import Overlap
 from .ranks import Ranks
 from .reduction import Reduction, Values

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private.reducing import TWISTER_WORDS, set_twister
+from ..torch_private.generators import TWISTER_WORDS, set_twister
 
 _SEEDS = struct.Struct("<Q16s4I")  # for devices, Python and NumPy
 _WORDS = struct.Struct(f"<{TWISTER_WORDS}I")

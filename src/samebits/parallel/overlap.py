@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ..torch_private.reducing import is_unwritten, watch_for_writes
+from ..torch_private.tensors import is_unwritten, watch_for_writes
 
 
 class Overlap:

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ..model.errors import ParallelError
-from ..torch_private.reducing import begin_all_gather, collectives_so_far, gloo_twin
+from ..torch_private.collectives import begin_all_gather, collectives_so_far
+from ..torch_private.groups import gloo_twin, is_in_group
 from .layout import in_buckets
 
 _LENGTH_BYTES = 8
@@ -19,7 +20,7 @@ _BROADCAST_BYTES = 64 << 20
 
 
 def size_of_job(group: Any) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size(group) if is_in_group() else 1
 
 
 class Ranks:

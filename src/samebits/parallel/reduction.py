@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private.reducing import add_each, copy_each
+from ..torch_private.tensors import add_each, copy_each
 from .layout import Bucket, in_buckets
 from .ranks import Ranks
 from .tree import SumPlan

@@ -99,15 +99,18 @@ def _why_too_late(name: str) -> str | None:
         return "the addresses were chosen as Python started"
     if torch is None:
         return None
+    from ..torch_private.compiler import has_inductor_read_its_settings
+    from ..torch_private.groups import is_in_group
+
     if name == "object-order" and objects.existing_objects(torch):
         return "the tensors and modules that exist already keep their order by address"
     if all(os.environ.get(key) == value for key, value in PINS[name].environment.items()):
         return None
     if name == "cublas-workspace" and torch.cuda.is_initialized():
         return "CUDA is in use already"
-    if name == "nccl-ring" and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if name == "nccl-ring" and is_in_group():
         return "the process group exists already" if "nccl" in torch.distributed.get_backend_config() else None
-    if name == "autotuning" and ("torch._inductor.config" in sys.modules or "triton" in sys.modules):
+    if name == "autotuning" and (has_inductor_read_its_settings() or "triton" in sys.modules):
         return "the compiler has read its settings already"
     return None
 

@@ -24,7 +24,7 @@ def own_generator(generator: Callable[[], torch.Generator | None]) -> Iterator[N
 
 class _OwnGenerator(torch_private.TransparentMode):
     def __init__(self, generator: Callable[[], torch.Generator | None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._generator = generator
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

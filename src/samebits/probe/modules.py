@@ -15,12 +15,12 @@ from torch.nn.parameter import is_lazy
 
 from .. import torch_private
 from ..model.records import UNNAMED
+from ..torch_private.modules import WRAPPED_ATTRIBUTES
 
 Named = list[tuple[str, Any]]
 
 # Wrappers that add a level to every name, and the attribute under which each holds the real module.
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module"}
-_WRAPPED_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 @dataclass
@@ -134,7 +134,7 @@ def _wrapped_child(module: Module, children: dict[str, Any]) -> str | None:
     if len(children) != 1:
         return None
     name = next(iter(children))
-    return name if name in _WRAPPED_ATTRIBUTES or name == _WRAPPERS.get(type(module).__name__) else None
+    return name if name in WRAPPED_ATTRIBUTES or name == _WRAPPERS.get(type(module).__name__) else None
 
 
 def unwrapped(module: Module) -> Module:

@@ -147,7 +147,7 @@ def sample_of(value: Any, elements: int = _SAMPLE_ELEMENTS) -> torch.Tensor:
 
 
 def rank_and_world_size() -> tuple[int | None, int | None]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if torch_private.is_in_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     if "TORCHELASTIC_RUN_ID" in os.environ and all(os.environ.get(n, "").isdecimal() for n in ("RANK", "WORLD_SIZE")):
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

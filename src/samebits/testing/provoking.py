@@ -47,7 +47,7 @@ def _perturb() -> None:
 
 class _Filling(torch_private.TransparentMode):
     def __init__(self, byte: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._byte = byte
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,25 +1,36 @@
-"""How far a process has come with its collectives. Nothing here communicates, and any thread may ask."""
+"""Collectives, and how far a process has come with them. Any thread may ask that, and asking communicates nothing."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import sys
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-DDP_BROADCAST = "_distributed_broadcast_coalesced"  # waits within C++, where no Work shows
+from .groups import is_in_group
+
 GROUP_SETUP = "_register_backend"  # a method of ProcessGroup that every new group has called
+# Methods of a process group. The functions of torch.distributed are left alone: torch knows them by their identity.
+ALL_REDUCING = ("allreduce", "allreduce_coalesced")
+GATHERING = ("allgather", "_allgather_base", "all_gather_single")
+SCATTERING = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single")
+POINT_TO_POINT = ("send", "recv", "recv_anysource")
+PASSING = (*POINT_TO_POINT, "alltoall", "alltoall_base", "all_to_all_single")
+# By the beginnings of their names.
+WAITING_MODULES = (
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.rendezvous",
+    "torch.distributed._functional",
+)
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # the flight recorders of gloo and of NCCL
 
 
 def _groups() -> dict[Any, str]:
     """Each with a name that is the same on its ranks, and another for other ranks."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_in_group():
         return {}
     world = dist.distributed_c10d._world
     names, ranks = dict(world.pg_names), dict(world.pg_group_ranks)
@@ -52,9 +63,14 @@ def pending() -> list[tuple[str, int, str, str]]:
     return list(oldest.values())
 
 
-def call_when_gradients_are_computed(outputs: tuple[Any, ...], callback: Callable[[], None]) -> None:
-    """In the backward pass that is about to begin, before the callbacks that are queued during it."""
-    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
-    node = getattr(outputs[0], "grad_fn", None) if outputs else None
-    if node is not None and not getattr(compiled, "compiled_autograd_enabled", False):
-        node.register_prehook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+def begin_all_gather(whole: torch.Tensor, part: torch.Tensor, group: Any) -> Any:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
+    return gather(whole, part, group, async_op=True)
+
+
+def collectives_so_far(group: Any) -> int:
+    """0 for a backend that does not count them."""
+    try:
+        return int((dist.group.WORLD if group is None else group)._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except RuntimeError:
+        return 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import never_compile
+from .hiding import never_compile
 
 INDEX_PUT = "_index_put_impl_"  # every form of index_put ends here, and so does the backward pass of indexing
 INDUCTOR_LOWERING = "torch._inductor.lowering"

@@ -9,15 +9,16 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 from torch.utils.data._utils.worker import _ResumeIteration
 
+from .loaders import LoaderIterator
+
 Loader = DataLoader[Any]
-_BaseIterator = dataloader._BaseDataLoaderIter
 _intercepted: set[type] = set()
 
 
-class Facade(_BaseIterator):
+class Facade(LoaderIterator):
     """What the program holds in place of torch's iterator, which can then be exchanged beneath it."""
 
     _finished = False  # torchdata would begin another epoch otherwise
@@ -109,7 +110,7 @@ def is_held_by_program(facade_of: Callable[[], Facade | None], loader: Loader) -
 
 def has_unfollowed_iterator(loader: Loader) -> bool:
     """One that has batches left, or whose workers will serve the next epoch. Looks through the whole heap."""
-    kinds = _BaseIterator.__subclasses__()
+    kinds = LoaderIterator.__subclasses__()
     kinds += [kind for base in kinds for kind in base.__subclasses__()]
     return any(
         type(found) in kinds

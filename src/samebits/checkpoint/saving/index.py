@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from ...torch_private.checkpointing import storage_info
+from ...torch_private.dcp import storage_info
 from ..state.trees import paths_of
 from ..stored.manifest import Item, Place
 

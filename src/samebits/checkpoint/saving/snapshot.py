@@ -13,7 +13,7 @@ from ...fingerprints.tensors import has_data, is_ordinary
 from ...model.errors import CheckpointError
 from ...model.wording import listed
 from ...torch_private import unobserved
-from ...torch_private.checkpointing import version_of
+from ...torch_private.tensors import version_of
 from ..buffers import Buffer
 from ..reading.tensors import ITEM_SIZES
 from ..shards import Local, dtype_name, local_of

@@ -9,17 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ...model.errors import CheckpointWarning
-from ...torch_private.checkpointing import (
-    buckets_of,
-    gradients_in_buckets,
-    rehearse_backward,
-    rounds_by_bucket,
-    sort_buckets,
-)
+from ...torch_private.ddp import buckets_of, gradients_in_buckets, rehearse_backward, rounds_by_bucket, sort_buckets
+from ...torch_private.groups import is_in_group
 from .parts import Origin, Part
 
 
@@ -59,7 +53,7 @@ class Buckets(Part):
 
     def _find_wrappers(self) -> dict[str, Any]:
         """By the name of the first weight in each. Users often give us the module within, so look everywhere."""
-        if not (dist.is_available() and dist.is_initialized()):
+        if not is_in_group():
             return {}
         everything = gc.get_objects()
         kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, DistributedDataParallel)}

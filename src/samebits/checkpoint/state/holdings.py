@@ -17,7 +17,8 @@ from ... import torch_private
 from ...model.errors import CheckpointError, CheckpointWarning, UsageError
 from ...parallel.data_parallel import InvariantDataParallel
 from ...parallel.sampler import InvariantSampler
-from ...torch_private.checkpointing import has_unreduced_gradients, run_first
+from ...torch_private.fsdp import has_unreduced_gradients
+from ...torch_private.modules import run_first
 from ..interruptions import USE_A_FLAG
 from ..stored.manifest import OWN
 from .buckets import Buckets

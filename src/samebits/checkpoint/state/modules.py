@@ -13,13 +13,12 @@ from torch.nn.parameter import is_lazy
 from ... import torch_private
 from ...fingerprints.tensors import has_data, is_plain
 from ...fingerprints.values import fingerprint
-from ...torch_private.checkpointing import transient_buffers
+from ...torch_private.modules import WRAPPED_ATTRIBUTES, transient_buffers
 from .parts import Mark, Origin, Part, Stored, is_as_marked, key_changes, mark_of, refuse
 
 Within = list[tuple[str, str, torch.nn.Module]]  # as `walk` gives them
 _SMALL_BYTES = 64 << 10
 _WRAPPERS = (DistributedDataParallel, torch.nn.DataParallel)
-_INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def walk(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, str, torch.nn.Module]]:
@@ -30,7 +29,7 @@ def walk(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, str, 
         plain, actual, outer = entry
         for name, child in reversed(torch_private.own_tensors(outer)[2].items()):
             if child is not None:
-                is_inner = name in _INNER or (name == "module" and isinstance(outer, _WRAPPERS))
+                is_inner = name in WRAPPED_ATTRIBUTES or (name == "module" and isinstance(outer, _WRAPPERS))
                 stack.append((plain if is_inner else f"{plain}{name}.", f"{actual}{name}.", child))
 
 

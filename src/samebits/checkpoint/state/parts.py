@@ -13,7 +13,7 @@ from ... import torch_private
 from ...fingerprints.tensors import has_data
 from ...model.errors import CheckpointMismatchError
 from ...model.wording import first_few
-from ...torch_private.checkpointing import version_of
+from ...torch_private.tensors import version_of
 from ..buffers import ask_for_huge_pages
 from ..shards import dtype_name
 from ..stored.manifest import Item

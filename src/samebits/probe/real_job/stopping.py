@@ -67,7 +67,7 @@ def _pause() -> None:
 
 def _wait_for_ranks() -> None:
     """Through the process group's store, which needs neither a shared disk nor a collective."""
-    from ...torch_private.stores import default_store
+    from ...torch_private.groups import default_store
 
     if (found := default_store()) is None:
         return

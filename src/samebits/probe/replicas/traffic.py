@@ -11,18 +11,13 @@ from ... import torch_private
 from ...fingerprints.tensors import is_plain
 from ...intercept.callers import stack, users_lines
 from ...model.sharing import Exchange, Lines
-from ...torch_private import parallel
+from ...torch_private.collectives import ALL_REDUCING, GATHERING, PASSING, POINT_TO_POINT, SCATTERING
+from ...torch_private.groups import ranks_of
 from ..notes import Notes
 from ..observing import after_method
 from ..state import tensors_in
 from ..writer import Writer
 
-# Methods of a process group. The functions of torch.distributed are left alone: torch knows them by their identity.
-_ALL_REDUCING = ("allreduce", "allreduce_coalesced")
-_GATHERING = ("allgather", "_allgather_base", "all_gather_single")
-_SCATTERING = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single")
-_POINT_TO_POINT = ("send", "recv", "recv_anysource")
-_PASSING = (*_POINT_TO_POINT, "alltoall", "alltoall_base", "all_to_all_single")
 _OWN_TRAFFIC = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.distributed.algorithms")
 _FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
@@ -34,15 +29,15 @@ class Traffic:
         self._reduced: Notes[list[Reduced]] = Notes()  # by storage, which `.data` and views have in common
         self._exchanges: set[Exchange] = set()
         if torch.distributed.is_available():
-            for name in (*_ALL_REDUCING, *_GATHERING, *_SCATTERING, *_PASSING):
+            for name in (*ALL_REDUCING, *GATHERING, *SCATTERING, *PASSING):
                 after_method(writer, torch.distributed.ProcessGroup, name, functools.partial(self._note, name))
 
     def _note(self, method: str, group: Any, *args: Any) -> None:
-        ranks = parallel.ranks_of(group)
+        ranks = ranks_of(group)
         tensors = [tensor for _, tensor in tensors_in(args[:2]) if is_plain(tensor) and tensor.is_floating_point()]
-        if any(tensor.numel() > 1 for tensor in tensors) and (method in _PASSING or _is_in_forward(tensors)):
-            self._exchanges.add(Exchange(ranks, method in _POINT_TO_POINT))
-        if method in _ALL_REDUCING:
+        if any(tensor.numel() > 1 for tensor in tensors) and (method in PASSING or _is_in_forward(tensors)):
+            self._exchanges.add(Exchange(ranks, method in POINT_TO_POINT))
+        if method in ALL_REDUCING:
             for storage in (tensor.untyped_storage() for tensor in tensors):
                 earlier = [entry for entry in self._reduced.get(storage) or () if entry[0] != ranks]
                 self._reduced[storage] = [*earlier, (ranks, users_lines())]

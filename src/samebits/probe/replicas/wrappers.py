@@ -15,7 +15,10 @@ from ... import torch_private
 from ...intercept.callers import users_lines
 from ...intercept.imports import when_imported
 from ...model.sharing import Forward, Lines, Route, Standing, Wrapping
-from ...torch_private import parallel
+from ...torch_private.ddp import DDP_FORWARD, ignored_by, reduced_by, runs_local_sgd, syncs_gradients
+from ...torch_private.dtensors import holders_of_shard
+from ...torch_private.fsdp import FSDP_MODULE, fsdp_shards
+from ...torch_private.groups import ranks_of
 from ..notes import Notes
 from ..observing import after_method, guarded
 from ..writer import Writer
@@ -43,7 +46,7 @@ class Wrappers:
         after_method(writer, DistributedDataParallel, "no_sync", self._on_no_sync)
         _before_forward(guarded(writer, self._on_forward))
         when_imported(
-            parallel.FSDP_MODULE,
+            FSDP_MODULE,
             lambda module: after_method(writer, module.FullyShardedDataParallel, "__init__", self._on_fsdp),
         )
 
@@ -52,7 +55,7 @@ class Wrappers:
 
     def _on_ddp(self, ddp: Any, *_: object) -> None:
         noted = self._ddps[ddp] = _Ddp(next(self._numbers), users_lines(), Notes())
-        for weight in parallel.reduced_by(ddp):
+        for weight in reduced_by(ddp):
             noted.reduced[weight] = True
         for module in ddp.module.modules():
             self._inside[module] = noted.number
@@ -64,7 +67,7 @@ class Wrappers:
 
     def _on_forward(self, ddp: Any) -> None:
         if noted := self._ddps.get(ddp):
-            route = Route.SYNCED if parallel.syncs_gradients(ddp) else Route.NO_SYNC
+            route = Route.SYNCED if syncs_gradients(ddp) else Route.NO_SYNC
             self._forwards.append(Forward(noted.number, route, users_lines(), noted.no_sync_lines))
 
     def await_forward(self) -> None:
@@ -92,8 +95,8 @@ class Wrappers:
         """By the tensor's id. For a DTensor, see `wrapping_of_dtensor`."""
         found: dict[int, Wrapping] = {}
         for ddp, noted in self._ddps.items():
-            ranks, ignored = parallel.ranks_of(ddp.process_group), parallel.ignored_by(ddp)
-            managed = Standing.AVERAGED if parallel.runs_local_sgd(ddp) else Standing.MANAGED
+            ranks, ignored = ranks_of(ddp.process_group), ignored_by(ddp)
+            managed = Standing.AVERAGED if runs_local_sgd(ddp) else Standing.MANAGED
             standings = [
                 (name, weight, managed if noted.reduced.get(weight) or not weight.requires_grad else Standing.LATE)
                 for name, weight in ddp.module.named_parameters()
@@ -104,13 +107,13 @@ class Wrappers:
                 standing = Standing.IGNORED if name in ignored and not noted.reduced.get(tensor) else standing
                 found[id(tensor)] = Wrapping("DDP", ranks, standing, noted.lines, noted.number)
         for fsdp, lines in self._fsdps.items():
-            found |= {id(weight): Wrapping("FSDP", ranks, lines=lines) for weight, ranks in parallel.fsdp_shards(fsdp)}
+            found |= {id(weight): Wrapping("FSDP", ranks, lines=lines) for weight, ranks in fsdp_shards(fsdp)}
         return found
 
 
 def _before_forward(note: Callable[[Any], None]) -> None:
     """Not with `wrap_method`, whose wrapper steps aside when torch.compile is around the DDP wrapper."""
-    original = getattr(DistributedDataParallel, parallel.DDP_FORWARD)
+    original = getattr(DistributedDataParallel, DDP_FORWARD)
 
     @functools.wraps(original)
     def noting_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,11 +122,11 @@ def _before_forward(note: Callable[[Any], None]) -> None:
         return original(ddp, *args, **kwargs)
 
     torch_private.never_compile(noting_forward)
-    setattr(DistributedDataParallel, parallel.DDP_FORWARD, noting_forward)
+    setattr(DistributedDataParallel, DDP_FORWARD, noting_forward)
 
 
 def wrapping_of_dtensor(tensor: torch.Tensor) -> Wrapping | None:
-    return Wrapping("DTensor", parallel.holders_of_shard(tensor)) if torch_private.is_dtensor(tensor) else None
+    return Wrapping("DTensor", holders_of_shard(tensor)) if torch_private.is_dtensor(tensor) else None
 
 
 torch_private.never_compile(Wrappers._module_call_hook)

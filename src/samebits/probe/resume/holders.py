@@ -22,7 +22,7 @@ from ... import torch_private
 from ...intercept.callers import USER, kinds
 from ...model.resume import Part
 from ...torch_private import local_part
-from ...torch_private.loading import like_distributed
+from ...torch_private.dtensors import like_distributed
 from .values import is_plain_value, is_weight
 
 # Libraries' objects are left alone, but for those that are known to keep the state of training in attributes.

@@ -15,7 +15,7 @@ from ...intercept.callers import users_lines
 from ...intercept.patching import wrap_method
 from ...model.resume import Act, Passage
 from ...model.sources import Place
-from ...torch_private.loading import LoaderIterator
+from ...torch_private import LoaderIterator
 from .log import Log
 
 END = "the end of the epoch"  # in place of a batch

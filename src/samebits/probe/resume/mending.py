@@ -14,7 +14,7 @@ import torch
 
 from ... import torch_private
 from ...model.resume import KEPT_STATE, Mending, Mismatch, Note, Part, Passage, Rendezvous
-from ...torch_private.loading import settle_buckets
+from ...torch_private.ddp import settle_buckets
 from ..recorder import rank_and_world_size
 from . import words
 from .approach import Follower

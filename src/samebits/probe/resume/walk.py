@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -102,14 +103,14 @@ def _may_hold_state(value: object) -> bool:
     """A plain value is a piece of whatever holds it."""
     if type(value) in weakref.ProxyTypes or value is None:
         return False
-    if isinstance(value, (*_LEAVES, types.ModuleType, torch_private.Tensor)):
+    if isinstance(value, (*_LEAVES, types.ModuleType, Tensor)):
         return False
     return not is_plain_value(value, ()) or (isinstance(value, dict | list) and _has_tensor(value))
 
 
 def _has_tensor(container: Any) -> bool:
     items = container.values() if isinstance(container, dict) else container
-    return any(isinstance(item, torch_private.Tensor) for item in items)
+    return any(isinstance(item, Tensor) for item in items)
 
 
 def _children(holder: Any) -> dict[Any, Any]:

@@ -57,7 +57,7 @@ def _state_of(generator: torch.Generator) -> bytes:
 
 class _ThreadMode(torch_private.TransparentMode):
     def __init__(self, watcher: OpWatcher) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._watcher = watcher
         self._handlings: dict[Any, Handling] = {}
 

@@ -11,9 +11,9 @@ from typing import Any
 from ... import torch_private
 from ...intercept.callers import LIBRARY, USER, kinds
 from ...model.traces import Line, Site
+from ...torch_private.autograd import ENGINE_FUNCTION
 
 _MAX_USER_LINES = 4
-_ENGINE = "_engine_run_backward"
 
 
 class Sites:
@@ -48,7 +48,7 @@ class Sites:
 
     def _is_in_user_code(self, frame: FrameType | None) -> bool:
         """Whether backward has called the user's code: a custom function, a hook or a recomputation."""
-        while frame is not None and frame.f_code.co_name != _ENGINE:
+        while frame is not None and frame.f_code.co_name != ENGINE_FUNCTION:
             if kinds[frame.f_code.co_filename] == USER:
                 return True
             frame = frame.f_back

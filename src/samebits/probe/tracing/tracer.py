@@ -40,7 +40,7 @@ _MODE_SENSITIVE_NODES = frozenset(
 
 class Tracer(torch_private.TransparentMode):
     def __init__(self, window: Window, writer: Writer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.active = False
         self.module_names: Mapping[int, str] = {}
         self.on_source: Callable[[Operator, Any, Any], None] | None = None
@@ -118,7 +118,7 @@ class Tracer(torch_private.TransparentMode):
     def _capture_if_wanted(self, wanted: Capture, operator: Operator, func: Any, args: Any, kwargs: Any) -> None:
         if (operator.name, self._step) == (wanted.operator, wanted.step):
             self._calls_of_wanted += 1
-            in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+            in_group = torch_private.is_in_group()
             if self._calls_of_wanted > wanted.call and (not in_group or torch.distributed.get_rank() == wanted.rank):
                 self._wanted = None
                 capture(self._writer, func, args, kwargs)

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...fingerprints.definition import MASK
 from ...model.records import DECISIVE, Kind, Names
-from ...torch_private import parallel
+from ...torch_private.ddp import ignored_by, runs_local_sgd
+from ...torch_private.groups import is_in_group, ranks_of
 from ..modules import Census
 from ..notes import Notes
 from ..recorder import fingerprints_of
@@ -58,7 +59,7 @@ class Digests:
         return bool(self._ddps)
 
     def on_ddp(self, ddp: DistributedDataParallel, *_: object) -> None:
-        ignored = parallel.ignored_by(ddp)
+        ignored = ignored_by(ddp)
         self._promise((w for name, w in ddp.module.named_parameters() if name not in ignored), ddp.process_group)
         self._ddps[ddp] = True
 
@@ -71,8 +72,8 @@ class Digests:
     def _promise(self, weights: Iterable[torch.Tensor], group: Any) -> None:
         for weight in weights:
             self._kept_equal[weight] = True
-        is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._groups.add(min(parallel.ranks_of(group), default=None) if is_joined else None)
+        is_joined = is_in_group()
+        self._groups.add(min(ranks_of(group), default=None) if is_joined else None)
         self._layouts.clear()
 
     def of(self, names: Names, fingerprints: list[int], census: Census) -> dict[str, Any]:
@@ -100,7 +101,7 @@ class Digests:
         return fingerprints_of(weight for weight, _ in held) == [self._last_fingerprints[place] for _, place in held]
 
     def _group(self) -> int | None:
-        is_local = any(parallel.runs_local_sgd(ddp) for ddp, _ in self._ddps.items())
+        is_local = any(runs_local_sgd(ddp) for ddp, _ in self._ddps.items())
         return next(iter(self._groups)) if len(self._groups) == 1 and not is_local else None
 
     def _lay_out(self, names: Names, census: Census) -> _Layout:

@@ -14,7 +14,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...intercept.patching import wrap_method
-from ...torch_private import collectives, never_compile
+from ...torch_private import never_compile
+from ...torch_private.autograd import call_when_gradients_are_computed
+from ...torch_private.ddp import DDP_BROADCAST
 from ..state import is_capturing_graph, tensors_in
 
 _MOST_WAITS = 10_000  # in a step. An evaluation may have more, and its step is not measured
@@ -40,7 +42,7 @@ class Effort:
 
     def install(self) -> None:
         wrap_method(torch.distributed.Work, "wait", self._around_wait)
-        wrap_method(DistributedDataParallel, collectives.DDP_BROADCAST, self._around_wait)
+        wrap_method(DistributedDataParallel, DDP_BROADCAST, self._around_wait)
 
     def begin_step(self, on_gpu: bool) -> None:
         if not self._thread:
@@ -68,7 +70,7 @@ class Effort:
     def before_backward(self, outputs: tuple[Any, ...]) -> None:
         """DDP waits for its all-reduces in a callback at the end of the pass. Ours is queued earlier, so runs first."""
         if self._is_working():
-            collectives.call_when_gradients_are_computed(outputs, self._begin_wait)
+            call_when_gradients_are_computed(outputs, self._begin_wait)
 
     def after_backward(self, *_: object) -> None:
         if self._marks and not len(self._marks) % 2:

@@ -11,21 +11,17 @@ from types import FrameType
 from ...intercept.callers import stack, users_lines
 from ...model.pulses import Frame, Pending, Still
 from ...torch_private import MODULE_CALL_CODE, collectives
+from ...torch_private.compiler import COMPILING_MODULES
 
 # By the beginnings of modules' names. The first that fits any frame counts.
 _DOINGS = {
-    "compiling": (
-        "torch._dynamo.convert_frame",
-        "torch._inductor.compile_fx",
-        "triton.compiler",
-        "torch.utils.cpp_ext",
-    ),
+    "compiling": (*COMPILING_MODULES, "triton.compiler", "torch.utils.cpp_ext"),
     "saving": ("torch.serialization", "torch.distributed.checkpoint", "samebits.checkpoint", "safetensors"),
     "loading": ("torch.utils.data.dataloader",),
 }
 # These only count as the innermost frame.
 _WAITING = (
-    *("torch.distributed.distributed_c10d", "torch.distributed.rendezvous", "torch.distributed._functional"),
+    *collectives.WAITING_MODULES,
     *("torch.nn.parallel.distributed", "samebits.parallel.ranks", "samebits.checkpoint.team"),
 )
 _WRAPPERS = ("intercept.patching", "probe.watched.effort")

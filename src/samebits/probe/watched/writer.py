@@ -14,7 +14,7 @@ from ... import torch_private
 from ...model.plan import RealJob
 from ...model.pulses import Blind, Control, Disputed, Restored, Stepped
 from ...model.records import Names
-from ...torch_private import collectives, reducing
+from ...torch_private import collectives
 from .. import hooks
 from ..modules import Census
 from ..notes import Notes
@@ -67,14 +67,14 @@ class WatchWriter(JobWriter, Supervisor):
     def _join(self) -> None:
         """From now on, the job fails with this process."""
         known = self._line.identity
-        if known is None or not known.is_member or (known.world_size == 1 and _is_in_group()):
+        if known is None or not known.is_member or (known.world_size == 1 and torch_private.is_in_group()):
             rank, world_size = rank_and_world_size()
             if known is None or not known.is_member or (world_size or 1) > 1:
                 self._line.begin(rank or 0, world_size or 1, is_member=True)
                 self._sentry.start()
 
     def _on_tick(self, control: Control) -> None:
-        if _is_in_group():
+        if torch_private.is_in_group():
             self._join()
         self._preemption.on_tick(control)
 
@@ -98,13 +98,13 @@ class WatchWriter(JobWriter, Supervisor):
             return
         pulse.work, pulse.idle, pulse.data, pulse.is_crowded = load
         pulse.loss = repr(loss / self._loss_scale()) if self._detector.has_loss else None
-        pulse.collectives = reducing.collectives_so_far(None) if has_company and _is_in_group() else 0
+        pulse.collectives = collectives.collectives_so_far(None) if has_company and torch_private.is_in_group() else 0
         self._line.send(pulse, is_urgent=number == 1 or self._line.control.stop == "save")
         on_gpu = any(weight.is_cuda for _, weight in self._census.weights[:1])
         self._census, self._saves.step = Census(), number
         self._sentry.note_step()
         self._after_step(number, load.work)
-        if has_company and _is_in_group():
+        if has_company and torch_private.is_in_group():
             self._effort.begin_step(on_gpu)
 
     def _on_step(self, _number: int, census: Census) -> None:
@@ -152,7 +152,3 @@ class WatchWriter(JobWriter, Supervisor):
 
     def disputed(self, ranks: tuple[int, ...], text: str, doubted: int) -> None:
         self._line.send(Disputed(ranks, text, doubted), is_urgent=True)
-
-
-def _is_in_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

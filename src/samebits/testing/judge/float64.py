@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ...torch_private.compiler import is_dynamo_loaded
 from .values import Tensor, is_float, mapped
 
 _CASTS = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
@@ -57,7 +57,7 @@ class _Widening(TorchFunctionMode):
 @contextlib.contextmanager
 def in_float64(precision: torch.dtype) -> Iterator[None]:
     default = torch.get_default_dtype()
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    eager = torch.compiler.set_stance("force_eager") if is_dynamo_loaded() else contextlib.nullcontext()
     torch.set_default_dtype(torch.float64)
     try:
         with eager, _Widening(precision):

@@ -45,7 +45,7 @@ def eps_of(dtype: torch.dtype | None) -> float:
 
 class Tracing(torch_private.TransparentMode):
     def __init__(self, with_bits: bool = False, formulas: dict[Any, Any] | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.ops: list[Op] = []
         self._with_bits, self._formulas = with_bits, formulas or {}
         self._forward_lines: dict[int, Lines] = {}

@@ -8,6 +8,7 @@ from typing import Any
 from torch import distributed
 
 from ....torch_private import iterators
+from ....torch_private.groups import is_in_group
 from ....torch_private.iterators import Loader
 from .epoch import has_stock_sampler, is_stream
 
@@ -41,7 +42,7 @@ def batches_in(loader: Loader) -> int | None:
 
 
 def _ranks() -> int:
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    return distributed.get_world_size() if is_in_group() else 1
 
 
 def _length_of(sized: Any) -> int | None:

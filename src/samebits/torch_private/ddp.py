@@ -1,80 +1,33 @@
-"""Private parts of DCP, DDP, FSDP and tensors that the Checkpointer needs."""
+"""What DistributedDataParallel knows of its weights, and the order of its buckets."""
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils import _pytree
 
-from . import is_dtensor, local_tensor, shard_offsets
-
-
-def storage_info(file: str, start: int, size: int) -> Any:
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
-
-    return _StorageInfo(file, start, size)
+DDP_FORWARD = "_pre_forward"  # the composable replicate() calls this too, and never forward()
+DDP_BROADCAST = "_distributed_broadcast_coalesced"  # waits within C++, where no Work shows
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write that autograd knows of. A tensor made in inference mode has none."""
-    try:
-        return tensor._version + (local_tensor(tensor)._version if is_dtensor(tensor) else 0)
-    except RuntimeError:
-        return 0
+def reduced_by(ddp: Any) -> list[Tensor]:
+    """The weights whose gradients a DDP wrapper that has just been made will reduce."""
+    return [weight for weight in (*ddp._module_parameters, *ddp._delay_all_reduce_params) if weight.requires_grad]
 
 
-def shard_of(dtensor: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The offsets of the local part, and the placements as text."""
-    return _shard_of(_Layout(dtensor))
+def ignored_by(ddp: Any) -> set[str]:
+    return set(ddp.parameters_to_ignore)
 
 
-class _Layout:
-    def __init__(self, dtensor: Any) -> None:
-        self.dtensor, self._spec = dtensor, dtensor._spec
-
-    def __hash__(self) -> int:
-        return hash(self._spec)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Layout) and bool(self._spec == other._spec)
+def runs_local_sgd(ddp: Any) -> bool:
+    return any(type(state).__name__ == "PostLocalSGDState" for _, state in ddp._comm_hooks)
 
 
-@functools.lru_cache(maxsize=4096)
-def _shard_of(layout: _Layout) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    dtensor, layout.dtensor = layout.dtensor, None  # the cache must not keep its memory
-    placements = (f"S{p.dim}" if hasattr(p, "dim") else "R" if p.is_replicate() else "P" for p in dtensor.placements)
-    return tuple(shard_offsets(dtensor)) or (0,) * dtensor.dim(), tuple(placements)
-
-
-def run_first(hook: Any) -> None:
-    """Of the handle that registering a hook has returned."""
-    hook.hooks_dict_ref().move_to_end(hook.id, last=False)
-
-
-def transient_buffers(module: torch.nn.Module) -> set[str]:
-    """The names of its own buffers that state_dict() leaves out."""
-    return getattr(module, "_non_persistent_buffers_set", set())
-
-
-def has_unreduced_gradients(module: torch.nn.Module) -> bool:
-    """FSDP2 keeps those out of `.grad` while its gradient sync is off."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
-        return False
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return any(
-        weight.unsharded_accumulated_grad is not None
-        or getattr(getattr(weight, "_unsharded_param", None), "grad", None) is not None
-        for group in filter(None, groups)
-        for weight in group.fsdp_params
-    )
-
-
-# DDP's buckets
+def syncs_gradients(ddp: Any) -> bool:
+    return bool(ddp.require_backward_grad_sync)
 
 
 def rounds_by_bucket(ddp: Any) -> bool:
@@ -104,7 +57,7 @@ def gradients_in_buckets(ddp: Any) -> list[int]:
     return [number for number, weight in enumerate(weights) if weight.grad is not None and weight.grad._is_view()]
 
 
-def rehearse_backward(ddp: Any, order: Sequence[int] | None = None) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def rehearse_backward(ddp: Any, order: Sequence[int] | None = None) -> list[tuple[Tensor, Tensor]]:
     """Let the reducer see zero gradients arrive in this order. No module runs, and no hook of a weight.
 
     Returns each weight with the gradient that the reducer gave it, though it has its own back.
@@ -114,7 +67,7 @@ def rehearse_backward(ddp: Any, order: Sequence[int] | None = None) -> list[tupl
     for weight, is_sparse in zip(weights, are_sparse, strict=True):
         weight.grad = torch.zeros_like(weight).to_sparse(1) if is_sparse else torch.zeros_like(weight)
 
-    def arrive(_: torch.Tensor) -> None:
+    def arrive(_: Tensor) -> None:
         for number in range(len(weights)) if order is None else order:
             ddp.reducer._autograd_hook(number)
 
@@ -129,3 +82,11 @@ def rehearse_backward(ddp: Any, order: Sequence[int] | None = None) -> list[tupl
     for weight, gradient in zip(weights, kept, strict=True):
         weight.grad = gradient
     return given
+
+
+def settle_buckets(ddp: Any, args: Any, kwargs: Any) -> None:
+    """DDP sorts its buckets by the order in which its first backward pass gave the gradients. Make that pass."""
+    was_syncing, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
+    outputs = _pytree.tree_leaves(ddp(*args, **kwargs))
+    torch.stack([o.float().sum() for o in outputs if isinstance(o, Tensor) and o.requires_grad]).sum().backward()
+    ddp.require_backward_grad_sync = was_syncing
