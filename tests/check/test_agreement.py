@@ -10,6 +10,7 @@ import click
 import pytest
 from click.testing import CliRunner
 from command_line import SAMEBITS, write
+from command_line import samebits as run_samebits
 
 from samebits.cli.main import samebits
 from samebits.cli.settings import load_settings
@@ -57,6 +58,14 @@ def test_durations_may_have_units(tmp_path, monkeypatch):
     write(tmp_path / "pyproject.toml", '[tool.samebits]\ngrace = "soon"\n')
     with pytest.raises(UsageError, match="grace 'soon' is not a duration"):
         load_settings({})
+
+
+@pytest.mark.parametrize("command", ["check", "run", "watch"])
+def test_a_script_with_the_line_ends_of_windows_is_refused_before_it_is_started(tmp_path, command):
+    (tmp_path / "job.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    (tmp_path / "job.sh").chmod(0o755)
+    result = run_samebits(tmp_path, command, "--", "./job.sh")
+    assert result.returncode == 2 and "first line (#!), which ends as on Windows" in result.stderr
 
 
 def test_a_mistyped_command_is_guessed():

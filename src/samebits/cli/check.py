@@ -15,8 +15,16 @@ from ..report.progress import ErrorStreamProgress
 from ..runs.supervision import Patience
 from . import values
 from .guarantees import asked_guarantee
-from .options import TAKES_A_JOB, command_argument, quiet_option, require_command
-from .output import pin_option, publish, report_options, require_outputs, store_option
+from .options import (
+    TAKES_A_JOB,
+    command_argument,
+    pin_option,
+    quiet_option,
+    report_options,
+    require_command,
+    store_option,
+)
+from .output import publish, require_outputs
 from .settings import load_settings
 
 

@@ -11,7 +11,7 @@ from ..checkpoint.stored.memory import sweep
 from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
 from ..watch.ledger import clean_jobs
-from .output import store_option
+from .options import store_option
 from .settings import load_settings
 
 

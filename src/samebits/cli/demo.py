@@ -17,8 +17,8 @@ from ..checkpoint.needs import require_torch
 from ..model.findings import Verdict
 from ..report.progress import ErrorStreamProgress
 from ..runs.store import DEFAULT_NAME, Store
-from .options import quiet_option
-from .output import report_options, require_outputs, show
+from .options import quiet_option, report_options
+from .output import require_outputs, show
 from .settings import Settings
 
 _TRAINER = Path(__file__).parents[1] / "demo" / "train.py"

@@ -19,7 +19,8 @@ from ..diagnose.metrics.idle import Idleness
 from ..diagnose.metrics.prometheus import DEFAULT_TIMEOUT, Asking
 from ..model.errors import UsageError
 from . import values
-from .output import publish, report_options, require_outputs, signatures_option, store_option
+from .options import report_options, signatures_option, store_option
+from .output import publish, require_outputs
 from .settings import load_settings
 
 TOKEN_VARIABLE = "SAMEBITS_PROMETHEUS_TOKEN"

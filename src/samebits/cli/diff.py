@@ -11,7 +11,8 @@ from ..check.diff_records import diff_records
 from ..model.errors import FormatError, UsageError
 from ..model.findings import Report
 from ..runs.opening import is_record
-from .output import publish, report_options, require_outputs, store_option
+from .options import report_options, store_option
+from .output import publish, require_outputs
 from .settings import load_settings
 
 

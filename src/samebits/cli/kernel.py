@@ -16,8 +16,8 @@ from ..testing.kernels.reports import judge_kernels
 from ..testing.kernels.request import REQUIRABLE, SKIPPABLE, Request
 from ..testing.kernels.running import DEFAULT_TIMEOUT, Limits, default_memory_limit
 from . import values
-from .options import quiet_option
-from .output import publish, report_options, require_outputs, store_option
+from .options import quiet_option, report_options, store_option
+from .output import publish, require_outputs
 from .settings import load_settings
 
 _LEAST_MEMORY = 256 << 20

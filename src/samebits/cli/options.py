@@ -1,12 +1,14 @@
-"""What the commands that start jobs or judge ops declare alike. The options of reports are in output.py."""
+"""The options and arguments that several commands have."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
 from ..model.errors import UsageError
+from ..model.pins import PINS
 
 TAKES_A_JOB = {"allow_interspersed_args": False}  # what follows its first word belongs to the job
 
@@ -14,6 +16,29 @@ command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED, m
 quiet_option = click.option(
     "--quiet", "-q", is_flag=True, default=None, help="Show neither progress nor a job's output."
 )
+store_option = click.option("--store", metavar="DIR", help="Where runs and reports are kept.  [default: .samebits]")
+pin_option = click.option(
+    "--pin", multiple=True, metavar="PINS", help=f"Pins with commas between them, or all. The pins: {', '.join(PINS)}."
+)
+signatures_option = click.option(
+    "--signatures", multiple=True, metavar="FILE", help="A site's own signatures of failures, in TOML. May be repeated."
+)
+
+
+_REPORT_OPTIONS = (
+    click.option("--json", is_flag=True, default=None, help="Print the report as JSON."),
+    click.option("--html", metavar="FILE", help="Also write the report as a web page."),
+    click.option("--junit", metavar="FILE", help="Also write the report as JUnit XML."),
+    click.option(
+        "--github/--no-github", default=None, help="Annotate the faulty line.  [default: within GitHub Actions]"
+    ),
+)
+
+
+def report_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_REPORT_OPTIONS):
+        command = option(command)
+    return command
 
 
 def require_command(command: Sequence[str], example: str) -> None:

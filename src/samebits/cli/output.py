@@ -1,49 +1,24 @@
-"""The options and the printing that every reporting command shares."""
+"""Keeps a command's report, prints it, and writes the files that were asked for."""
 
 from __future__ import annotations
 
 import io
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import click
 from rich.console import Console
 
 from ..model.errors import UsageError
+from ..model.files import require_place
 from ..model.findings import Report
-from ..model.pins import PINS
 from ..report.secrets import with_command
 from ..report.terminal import render_terminal
 from .settings import Settings
 
 _MAX_WIDTH = 100
-
-store_option = click.option("--store", metavar="DIR", help="Where runs and reports are kept.  [default: .samebits]")
-pin_option = click.option(
-    "--pin", multiple=True, metavar="PINS", help=f"Pins with commas between them, or all. The pins: {', '.join(PINS)}."
-)
-signatures_option = click.option(
-    "--signatures", multiple=True, metavar="FILE", help="A site's own signatures of failures, in TOML. May be repeated."
-)
-
-
-_REPORT_OPTIONS = (
-    click.option("--json", is_flag=True, default=None, help="Print the report as JSON."),
-    click.option("--html", metavar="FILE", help="Also write the report as a web page."),
-    click.option("--junit", metavar="FILE", help="Also write the report as JUnit XML."),
-    click.option(
-        "--github/--no-github", default=None, help="Annotate the faulty line.  [default: within GitHub Actions]"
-    ),
-)
-
-
-def report_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_REPORT_OPTIONS):
-        command = option(command)
-    return command
 
 
 def require_outputs(settings: Settings, inputs: Iterable[str | None] = ()) -> None:
@@ -52,8 +27,7 @@ def require_outputs(settings: Settings, inputs: Iterable[str | None] = ()) -> No
     for option, file in (("--html", settings.html), ("--junit", settings.junit)):
         if file is None:
             continue
-        if os.path.isdir(file) or not file or "\0" in file or not os.path.isdir(os.path.dirname(file) or "."):
-            raise UsageError(f"{option} {file} must name a file in a folder that exists")
+        require_place(option, file)
         if not os.access(file if os.path.exists(file) else os.path.dirname(file) or ".", os.W_OK):
             raise UsageError(f"{option} {file} cannot be written")
         if what := taken.get(os.path.realpath(file)):

@@ -14,7 +14,8 @@ from ..check.session import open_store
 from ..model.errors import StoreBusyError, UsageError
 from ..report.progress import ErrorStreamProgress
 from ..runs.reports import read_report
-from .output import report_options, require_outputs, show, store_option, write_page
+from .options import report_options, store_option
+from .output import require_outputs, show, write_page
 from .settings import load_settings
 
 
@@ -25,7 +26,8 @@ from .settings import load_settings
 def report(identifier: str | None, **flags: Any) -> None:
     """Show the saved report ID, or the latest, and make a web page of it. ID may also be a file made by --json.
 
-    Exits with 0 for same or healthy, 1 for different or faulty, 2 for unreadable input and 3 for inconclusive.
+    Exits with 0 for same or healthy, 1 for different or faulty, 2 for wrong usage or unreadable input and 3 for
+    inconclusive.
     """
     settings = load_settings(flags)
     require_outputs(settings, [identifier])

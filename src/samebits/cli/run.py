@@ -17,8 +17,7 @@ from ..runs.environment import pinned_addresses, pinned_environment, require_pro
 from ..runs.real_job import exit_as, give_way, run_until_done, warn_at_end
 from ..watch.telling import say
 from . import values
-from .options import TAKES_A_JOB, command_argument, require_command
-from .output import pin_option
+from .options import TAKES_A_JOB, command_argument, pin_option, require_command
 from .settings import load_settings
 
 

@@ -9,7 +9,8 @@ import click
 
 from ..watch.self_test import report_of_self_test, run_self_test
 from . import values
-from .output import publish, report_options, require_outputs, store_option
+from .options import report_options, store_option
+from .output import publish, require_outputs
 from .settings import load_settings
 
 

@@ -14,8 +14,8 @@ from ..model.pins import PINS_VARIABLE
 from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
 from . import values
-from .options import quiet_option
-from .output import publish, report_options, require_outputs, store_option
+from .options import quiet_option, report_options, store_option
+from .output import publish, require_outputs
 from .settings import load_settings
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from ..checkpoint.needs import require_torch
-from .output import publish, report_options, require_outputs, store_option
+from .options import report_options, store_option
+from .output import publish, require_outputs
 from .settings import load_settings
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..diagnose.catalogue import load_catalogue
-from ..model.errors import UsageError
+from ..model.files import require_place
 from ..model.pins import parse_pins
 from ..model.plan import PLAN_VARIABLE
 from ..model.pulses import WATCH_VARIABLE
@@ -23,8 +23,16 @@ from ..watch.loop import Options
 from ..watch.node import Work
 from ..watch.telling import say
 from . import values
-from .options import TAKES_A_JOB, command_argument, require_command
-from .output import pin_option, publish, report_options, require_outputs, signatures_option, store_option
+from .options import (
+    TAKES_A_JOB,
+    command_argument,
+    pin_option,
+    report_options,
+    require_command,
+    signatures_option,
+    store_option,
+)
+from .output import publish, require_outputs
 from .settings import load_settings
 
 
@@ -88,8 +96,8 @@ def watch(command: tuple[str, ...], record: str | None, job: str | None, inject:
     require_program(command[0], os.getcwd())
     require_outputs(settings, [*command, record, settings.events])
     for option, file in (("--events", settings.events), ("--exclude-file", settings.exclude_file)):
-        if file is not None and (os.path.isdir(file) or not os.path.isdir(os.path.dirname(file) or ".")):
-            raise UsageError(f"{option} {file} must name a file in a folder that exists")
+        if file:
+            require_place(option, file)
     if os.environ.get(PLAN_VARIABLE) or os.environ.get(WATCH_VARIABLE):
         say("another samebits is observing this command, so it runs as it is.")
         give_way(command, os.environ)

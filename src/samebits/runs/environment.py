@@ -79,9 +79,14 @@ def job_environment(plan: Plan, boot_folder: str, base: Mapping[str, str]) -> di
 
 def require_program(program: str, working_directory: str) -> None:
     path = os.path.join(working_directory, program)
-    if shutil.which(path if os.sep in program else program):
-        return
-    if program.endswith(".py") and os.path.isfile(path):
+    if found := shutil.which(path if os.sep in program else program):
+        if (interpreter := _missing_interpreter(found, working_directory)) is None:
+            return
+        hint = f"there is no {interpreter!r}; check its first line (#!)"
+        hint += ", which ends as on Windows" * interpreter.endswith("\r")
+    elif os.sep in program and os.path.isdir(path):
+        hint = "it is a folder"
+    elif program.endswith(".py") and os.path.isfile(path):
         hint = f"it is not executable; try: python {program}"
     elif os.path.isfile(path):
         hint = "it is not executable" if os.sep in program else f"it is not on PATH; try ./{program}"
@@ -92,3 +97,12 @@ def require_program(program: str, working_directory: str) -> None:
     else:
         hint = "no such program"
     raise UsageError(f"cannot run {program}: {hint}")
+
+
+def _missing_interpreter(script: str, working_directory: str) -> str | None:
+    """Without this, `watch` would take the failure to start for a crash, and try again."""
+    with contextlib.suppress(OSError), open(script, "rb") as file:
+        if match := re.match(rb"#![ \t]*([^ \t\n\0]+)[ \t\n]", file.read(256)):
+            interpreter = os.fsdecode(match[1])
+            return None if os.path.exists(os.path.join(working_directory, interpreter)) else interpreter
+    return None

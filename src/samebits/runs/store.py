@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..journal.undo import Outcome, accept_as_left, undo
 from ..model.errors import StoreBusyError, UsageError
+from ..model.files import replacing
 from ..model.findings import Report
 from ..model.plan import journal_folder
 from .reports import read_report
@@ -129,8 +130,8 @@ class Store:
         return sorted((folder for folder in folders if folder.name.isdecimal()), key=lambda folder: int(folder.name))
 
     def save_report(self, check: Path, report: Report) -> None:
-        (check / "report.part").write_text(report.to_json())
-        (check / "report.part").rename(check / "report.json")
+        with replacing(check / "report.json") as file:
+            file.write(report.to_json().encode())
 
     def keep_report(self, report: Report) -> None:
         """The verdict stands, and is printed, even where nothing can be written."""

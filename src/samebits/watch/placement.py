@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 
 from ..diagnose.own import failure_of
@@ -73,8 +72,11 @@ class Placement:
         self._ledger.excluded.append((node, incident.device if is_device else None))
         incident.add_fact("excluded", decision.reason + "; the job goes on without it" * incident.has_shrunk)
         if self._exclude_file and not is_device:
-            with contextlib.suppress(OSError), open(self._exclude_file, "a", errors="replace") as file:
-                print(node, file=file)
+            try:
+                with open(self._exclude_file, "a", errors="replace") as file:
+                    print(node, file=file)
+            except OSError as error:
+                say(f"cannot write {self._exclude_file}: {error.strerror}. Keep the job off {node} in another way.")
         if incident.has_shrunk and not is_device:
             self.has_fewer_nodes = True
             ending = Ending(0, f"The job goes on without this node: {decision.reason}")

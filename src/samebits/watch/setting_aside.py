@@ -9,9 +9,8 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..model.files import INCOMPLETE_MARKER
 from .ledger import Ledger
-
-_UNSEALED = ".samebits-incomplete"
 
 
 def set_aside_cut_short(paths: Iterable[str], home: Path) -> list[str]:
@@ -28,7 +27,7 @@ def distrust(ledger: Ledger, trusted: int, home: Path) -> list[str]:
     for save in (save for save in bad if save.path):
         if save.by == "memory":
             with contextlib.suppress(OSError):
-                Path(save.path, _UNSEALED).touch()
+                Path(save.path, INCOMPLETE_MARKER).touch()
         elif moved := _set_aside(save.path, home):
             places.append(moved)
         elif save.by == "checkpointer" and ("://" in save.path or os.path.exists(save.path)):

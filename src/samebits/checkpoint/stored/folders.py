@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...model.errors import CheckpointError, DamagedCheckpointError, FormatError
+from ...model.files import INCOMPLETE_MARKER
 from .disk import DiskStorage
 from .manifest import KIND, MANIFEST, MAX_MANIFEST_BYTES, OUR_FILES, Manifest, decode
 from .storage import Storage, open_storage
 
-MARKER = ".samebits-incomplete"
+MARKER = INCOMPLETE_MARKER
 _NAME = re.compile(r"step-([0-9]{8,})(?:\.([0-9]+))?")
 
 

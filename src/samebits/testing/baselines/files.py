@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ...model.errors import FormatError, UsageError
+from ...model.files import replacing
 from ...model.platforms import Platform
 from ...model.records import Kind, Slot
 from .snapshot import Moment, Snapshot, Taken
@@ -104,17 +103,9 @@ def _snapshot(document: _Document) -> Snapshot:
 
 
 def write(path: Path, data: bytes, shown: str) -> None:
-    """At one stroke, so that neither a crash nor another writer leaves half a file."""
-    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "xb") as file:
+        with replacing(path) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
     except OSError as error:
         raise UsageError(f"{shown} cannot be written: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
