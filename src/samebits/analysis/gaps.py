@@ -35,7 +35,7 @@ _WAY_IN = (
 )
 _FREE_SPACE = "Free some space, or put the store on another disk with --store DIR."
 _RANK_ERROR = re.compile(r"\[rank\d+\]: [\w.]*(Error|Exception)\b")
-_NOT_THE_USERS = re.compile(r"-packages/|/lib/python3[^/]*/|^<|/probe/")
+_NOT_THE_USERS = re.compile(r"-packages/|/lib/python3[^/]*/|^<|/samebits/probe/")
 
 
 def out_of_reach(command: Sequence[str]) -> Finding | None:
@@ -108,7 +108,8 @@ def _failure(run: Run, name: str, when: str) -> Finding | None:
 def _stall(run: Run, name: str, when: str) -> Finding | None:
     if run.ending not in (Ending.IDLE, Ending.TIMED_OUT):
         return None
-    own = [(file, line) for file, line in run.stack if not _NOT_THE_USERS.search(file)]
+    probe = os.path.join(run.plan.store, "probe", "")
+    own = [(file, line) for file, line in run.stack if not (_NOT_THE_USERS.search(file) or file.startswith(probe))]
     where = tuple(Location(relative_to(f, run.plan.working_directory), line, "it was here") for f, line in own[:1])
     if run.ending is Ending.IDLE:
         cause, summary = "hang", f"{name} hung {when}: it was idle, and made no step for {run.waited:.0f} s."
