@@ -159,3 +159,8 @@ def test_json_without_entries_is_a_dump(tmp_path):
     waiting = [nccl(9, state="scheduled")], 9, 8
     (finding,) = diagnose_nccl(tmp_path, waiting, ([], 8, 8), waiting).findings
     assert finding.ranks == (1,) and "no dump" not in dict(finding.facts)
+
+
+def test_the_name_of_an_unfinished_call_keeps_its_capitals(tmp_path):
+    write_dumps(tmp_path, WORLD, {rank: [entry(0, 9, "ALLGATHER_base")] for rank in range(4)})
+    assert diagnose(tmp_path).findings[0].summary.startswith("ALLGATHER_base 9 of group 0 had not finished.")

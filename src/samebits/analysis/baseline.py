@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..model.findings import Finding
 from ..model.platforms import Platform, Program
 from ..model.records import Record
-from ..model.wording import count, listed
+from ..model.wording import as_facts, count, listed
 from .compare import edits_in_names, pair_trainers
 from .explain import describe_slot
 from .origin import How
@@ -50,7 +50,7 @@ class Changes:
             or "the same versions, hardware and thread count",
             "signature": battery,
         }
-        return tuple((label, text) for label, text in rows.items() if text)
+        return as_facts(rows)
 
 
 def changes_between(first: Platform, second: Platform) -> Changes:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from ..model.findings import Finding, Fix, Location
 from ..model.pins import PINS
-from .explain import distinct_locations, relative_to
 from .figures import Price
 from .links import LATER
+from .locations import distinct_locations, relative_to
 from .suspects import Suspect
 
 

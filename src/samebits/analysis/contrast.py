@@ -8,8 +8,10 @@ from dataclasses import replace
 from ..model.findings import Finding, Location, Size
 from ..model.records import Kind
 from ..model.traces import Op
+from ..model.wording import capitalised
 from .compare import Difference
-from .explain import distinct_locations, lines_of, shorten
+from .explain import shorten
+from .locations import distinct_locations, lines_of
 from .origin import How, Origin
 
 _KEEP_THE_BITS = (
@@ -81,7 +83,7 @@ def contrasted(
     if difference.step and all(slot.kind in _UPDATED for slot in difference.slots):
         summary = f"The loss and the gradients agree, but the optimizer's update does not: {summary}"
     elif summary.startswith("the "):
-        summary = f"T{summary[1:]}"
+        summary = capitalised(summary)
     if origin.how in (How.DATA, How.LOADER) and any(slot.key == "generator:torch" for slot in difference.evidence):
         summary += " Torch's generator is in another state too, which may be why."
         advice += " Look first for another seed, and for draws that were added or removed, as in an evaluation."

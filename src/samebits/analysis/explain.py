@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..model.findings import Finding, Location, Size
 from ..model.records import DECISIVE, Kind, Slot
-from ..model.traces import Op, Role
+from ..model.traces import Role
 from .compare import Difference
 from .figures import told_apart
+from .locations import distinct_locations, lines_of, relative_to  # noqa: F401
 from .origin import How, Origin
-
-_MAX_LOCATIONS = 6
 
 # What happened, and the next thing to do.
 _WORDS = {
@@ -134,29 +132,6 @@ def _locations(origin: Origin, base: str) -> Iterator[Location]:
     for other in origin.others:
         yield from lines_of(other.op, base, f"{other.op.operator.name} differs here too")[:1]
     yield from own[2:]
-
-
-def lines_of(op: Op, base: str, note: str | None) -> list[Location]:
-    """The user's innermost line, its callers, and last the library's line that made the call."""
-    return [
-        Location(
-            relative_to(line.file, base),
-            line.number,
-            note if rank == 0 else "the call inside the library" if line.in_library else "called from here",
-        )
-        for rank, line in enumerate(sorted(op.site.lines, key=lambda line: line.in_library))
-    ]
-
-
-def distinct_locations(locations: Iterable[Location]) -> tuple[Location, ...]:
-    seen: dict[tuple[str, int], Location] = {}
-    for location in locations:
-        seen.setdefault((location.file, location.line), location)
-    return tuple(seen.values())[:_MAX_LOCATIONS]
-
-
-def relative_to(path: str, base: str) -> str:
-    return path.removeprefix(base.rstrip(os.sep) + os.sep)
 
 
 def shorten(text: str) -> str:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from ..model.findings import Finding, Location
 from ..model.plan import PLAN_VARIABLE
-from ..model.records import DECISIVE, PROBE_FAILED, Record
+from ..model.records import DECISIVE, PROBE_FAILED, Record, world_size_of
 from ..model.runs import Ending, Run
 from ..model.statuses import cause_of_status
 from .compare import may_be_swapped, pair_trainers, tasks_overlap
-from .explain import relative_to
+from .locations import relative_to
 
 _OUTPUT_LINES = 10
 _CONTAINER = (
@@ -138,7 +138,7 @@ def _missing_steps(run: Run, name: str) -> Finding | None:
         summary = f"{name} imported torch, but made no training step: no optimizer stepped and no weight changed."
         advice = "If the script trains with neither an optimizer nor backward(), call samebits.step(weights) each step."
         return Finding("unknown", summary, advice=advice, output=tail)
-    world_size = max((record.trainer.world_size or 1) for record in trainers if record.trainer)
+    world_size = world_size_of(trainers)
     if missing := sorted(set(range(world_size)) - {record.rank for record in trainers} if world_size > 1 else ()):
         listed = ", ".join(map(str, missing[:8])) + (", ..." if len(missing) > 8 else "")
         summary = f"In {run.name}, {len(missing)} of {world_size} ranks never reported a step: {listed}."

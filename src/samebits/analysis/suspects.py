@@ -9,6 +9,7 @@ from ..dataflow.flow import Flow
 from ..dataflow.seeds import feeds_a_seed
 from ..model.pins import PINS
 from ..model.sources import Place, Seeding, Source
+from ..model.wording import ranks_in_words
 from .links import LATER, UNLINKED, Links
 from .origin import How, Origin
 from .sightings import Sighting
@@ -114,7 +115,7 @@ def _unseeded(evidence: Evidence, links: Links) -> Iterator[Suspect]:
             fix = f"Call {call}(seed) before that draw."
             yield Suspect(pin, doubt, story, (*drawn, *_at(late, "seeded here, too late")), fix)
         elif seeds:
-            ranks = f"rank{'s' * (len(seeds[0].ranks) > 1)} {', '.join(map(str, sorted(seeds[0].ranks)[:8]))}"
+            ranks = ranks_in_words(sorted(seeds[0].ranks), 8)
             story = f"{generator} is drawn from{{here}}, but is seeded on {ranks} only."
             places = (*drawn, *_at(seeds[0], f"runs on {ranks} only"))
             yield Suspect(pin, doubt, story, places, f"Call {call}(seed + rank) on every rank.")

@@ -13,7 +13,7 @@ from ..analysis.gaps import gap_in
 from ..model.errors import StoppedError, UsageError
 from ..model.findings import Finding, Location, Report, Verdict
 from ..model.plan import Variation, Window
-from ..model.records import Record
+from ..model.records import Record, world_size_of
 from ..model.runs import Run
 from ..runs.launch import Launcher, Progress, Setup
 from ..runs.sources import with_source
@@ -125,7 +125,7 @@ def with_own_sources(finding: Finding, arm: Arm) -> Finding:
 
 
 def require_same_ranks(first: Sequence[Record], second: Sequence[Record], names: Sequence[str]) -> None:
-    sizes = [max((r.trainer.world_size or 1) for r in records if r.trainer) for records in (first, second)]
+    sizes = world_size_of(first), world_size_of(second)
     if sizes[0] != sizes[1]:
         raise UsageError(
             f"{names[0]} has a world size of {sizes[0]}, but {names[1]} has {sizes[1]}; "

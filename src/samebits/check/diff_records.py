@@ -13,8 +13,8 @@ from ..analysis.compare import Difference, may_be_swapped, steps_compared, tasks
 from ..analysis.figures import drift
 from ..model.errors import UsageError
 from ..model.findings import Coverage, Entry, Finding, Report, Verdict
-from ..model.records import DECISIVE, Kind, Slot
-from ..model.wording import listed, where_in_words
+from ..model.records import DECISIVE, Kind, Slot, world_size_of
+from ..model.wording import listed, ranks_in_words, where_in_words
 from ..runs.recording import OpenRecording, open_both
 from ..runs.streams import Stream
 from .parting import StreamPair, earliest_differences, pair_streams
@@ -74,7 +74,7 @@ def _has_trained(stream: Stream) -> bool:
 
 
 def _world_size(side: OpenRecording) -> int:
-    return max(stream.record.trainer.world_size or 1 for stream in side.streams if stream.record.trainer)
+    return world_size_of(stream.record for stream in side.streams)
 
 
 def _require_one_world_size(sides: Sides) -> None:
@@ -166,7 +166,7 @@ def _finding(found: Sequence[Difference], trainers: int) -> Finding:
 
 
 def _entry(slot: Slot, ranks: Sequence[int], trainers: int) -> Entry:
-    summary = f"on rank{'s' * (len(ranks) > 1)} {listed(list(map(str, ranks)), _EXAMPLES)}"
+    summary = f"on {ranks_in_words(ranks, _EXAMPLES)}"
     if len(ranks) == trainers:
         summary = "other bits" if trainers == 1 else "on every rank"
     return Entry(slot.key, summary, tuple(ranks))

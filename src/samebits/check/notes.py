@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..analysis.explain import relative_to
+from ..analysis.locations import relative_to
 from ..journal.undo import Outcome
 from ..model.wording import first_few
 

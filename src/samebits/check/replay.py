@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.explain import relative_to
+from ..analysis.locations import relative_to
 from ..analysis.origin import How
 from ..model.errors import StoppedError
 from ..model.findings import Finding, Kernel

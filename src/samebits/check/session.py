@@ -8,8 +8,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-from ..analysis.explain import relative_to
 from ..analysis.gaps import full_disk, out_of_reach
+from ..analysis.locations import relative_to
 from ..model.errors import FormatError
 from ..model.findings import Finding, Report
 from ..runs.environment import require_program

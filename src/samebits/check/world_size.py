@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ..analysis.compare import first_difference
 from ..analysis.divergence import RecordedTrainers, divergence_of, with_losses_apart
-from ..analysis.explain import lines_of
 from ..analysis.gaps import gap_in
+from ..analysis.locations import lines_of
 from ..analysis.world_size.contrast import Place
 from ..analysis.world_size.cure import fix_for, limits_of_cure
 from ..analysis.world_size.findings import Parting, findings_of

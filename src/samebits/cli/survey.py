@@ -11,6 +11,7 @@ import click
 
 from ..checkpoint.needs import require_torch
 from ..model.pins import PINS_VARIABLE
+from ..model.platforms import usable_cores
 from ..model.wording import count
 from ..report.progress import ErrorStreamProgress
 from . import values
@@ -65,6 +66,6 @@ def _notes(device: str) -> list[str]:
     notes = []
     if pins := os.environ.get(PINS_VARIABLE):
         notes.append(f"These pins were in force: {pins}.")
-    if device == "cpu" and hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1:
+    if device == "cpu" and usable_cores() == 1:
         notes.append("This process has one core, on which most races do not show.")
     return notes

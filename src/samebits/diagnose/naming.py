@@ -1,19 +1,22 @@
-"""Words for GPUs and their faults."""
+"""Words that several readers have in common, mostly for GPUs and their faults."""
 
 from __future__ import annotations
 
 import re
 
 from ..model.findings import Device
-from ..model.wording import count, listed, printable
+from ..model.wording import capitalised, count, listed, printable
 from .evidence import Fault
 
+MEND_THE_MISMATCH = (
+    "Look for a collective under a condition, or a shape or a number of batches that differs between ranks."
+)
 _PLURALS = {"is": "are", "has": "have", "was": "were", "needs": "need", "asks": "ask", "gives": "give", "runs": "run"}
 
 
 def sentence(clause: str) -> str:
     clause = printable(clause).rstrip(".:")
-    return f"{clause[:1].upper()}{clause[1:]}{'.' * (not clause.endswith('?'))}"
+    return f"{capitalised(clause)}{'.' * (not clause.endswith('?'))}"
 
 
 def sentence_of(fault: Fault) -> str:

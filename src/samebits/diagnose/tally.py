@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Sequence
 
 from ..model.findings import Tally
-from ..model.wording import duration, first_few
+from ..model.wording import as_facts, duration, first_few
 from .evidence import Failure, Fault, short_host
 from .text.clocks import has_year
 
@@ -40,4 +40,4 @@ def tally_facts(tally: Tally) -> tuple[tuple[str, str], ...]:
         "nodes that recur": first_few([f"{node} ({number})" for node, number in tally.nodes.items()], 10),
         "between failures": "" if mean is None else f"{duration(mean)} on average, median {duration(median or 0)}",
     }
-    return tuple((label, text) for label, text in facts.items() if text)
+    return as_facts(facts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 # If this is set, a trainer also lists its modules' files beside its record, for the host alone.
@@ -30,6 +31,10 @@ class Platform:
     battery: int = BATTERY
     signature: dict[str, dict[str, str]] = field(default_factory=dict)  # a fingerprint by kind of device, and op
     program: Program = field(default_factory=Program)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def import_path(module: str, file: str) -> str:

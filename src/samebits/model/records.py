@@ -6,7 +6,7 @@ import enum
 import json
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -156,6 +156,11 @@ class Record:
     @property
     def rank(self) -> int:
         return (self.trainer.rank or 0) if self.trainer else 0
+
+
+def world_size_of(records: Iterable[Record]) -> int:
+    """As their process group has it. Some of its ranks may have left no record."""
+    return max((record.trainer.world_size or 1 for record in records if record.trainer), default=1)
 
 
 def encode_header() -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -28,6 +28,11 @@ def as_clause(sentence: str) -> str:
     return sentence[0].lower() + sentence[1:].rstrip(".")
 
 
+def capitalised(text: str) -> str:
+    """Unlike str.capitalize(), it leaves the names within as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def where_in_words(step: int, offset: int = 0) -> str:
     """`offset` counts the steps before a resume."""
     if step:
@@ -35,8 +40,13 @@ def where_in_words(step: int, offset: int = 0) -> str:
     return f"from the weights of step {offset} on" if offset else "from the initial weights on"
 
 
-def ranks_in_words(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listed(list(map(str, ranks)))}"
+def ranks_in_words(ranks: Sequence[int], most: int = 4) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listed(list(map(str, ranks)), most)}"
+
+
+def as_facts(rows: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """Labels with their texts, without those that have none."""
+    return tuple((label, text) for label, text in rows.items() if text)
 
 
 def duration(seconds: float) -> str:

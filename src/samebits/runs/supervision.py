@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import psutil
 
 from ..journal.log import Log
-from ..model.records import Record
+from ..model.records import Record, world_size_of
 from ..model.runs import Ending
 from .checkpointing import BackgroundSaves
 from .job import Job, is_local
@@ -96,7 +96,7 @@ class Supervisor:
         if not done:
             return False
         trainers = [record.trainer for record in records if record.trainer]
-        ranks_are_missing = len({t.rank for t in trainers}) < max(t.world_size or 1 for t in trainers)
+        ranks_are_missing = len({t.rank for t in trainers}) < world_size_of(records)
         if self.on_their_way(records):
             return False
         return self.waited > _LAGGARD_SECONDS or not (ranks_are_missing or self._has_silent_sibling(done, records))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..model.platforms import usable_cores
 
 ALLOCATING_OPS = frozenset(
     f"aten.{name}"
@@ -93,7 +94,7 @@ def deterministic_mode(mode: int) -> Iterator[None]:
 def contention(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     """Other threads compete for the cores, and another stream for each CUDA device."""
     done = threading.Event()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     rivals = [threading.Thread(target=_occupy_core, args=(done,)) for _ in range(min(cores // 2 or 1, _MOST_RIVALS))]
     rivals += [threading.Thread(target=_occupy_gpu, args=(done, gpu)) for gpu in set(devices) if gpu.type == "cuda"]
     for rival in rivals:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 
-from ..analysis.explain import relative_to
+from ..analysis.locations import relative_to
 from ..model.findings import Finding, Job, Report, Verdict
 from ..model.pictures import Pictures
 from ..model.wording import count, duration, listed

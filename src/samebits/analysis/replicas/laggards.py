@@ -8,7 +8,7 @@ from ...model.findings import Finding
 from ...model.sharing import VALUE, At, Moment, Route
 from .advice import advice_on
 from .holders import Ranks
-from .suspect import listed, sentence
+from .suspect import named_ranks, sentence
 from .timeline import Replica, Timeline
 from .wording import locations_of
 
@@ -20,7 +20,7 @@ def skipped_last_step(timeline: Timeline, groups: Iterable[Ranks], base: str) ->
         lead = max(replicas.values(), key=lambda replica: len(replica.turns))
         behind = (rank for rank, replica in replicas.items() if len(replica.turns) < len(lead.turns))
         if late := tuple(rank for rank in behind if len(_passes(replicas[rank].moments)) >= len(_passes(lead.moments))):
-            summary = f"{listed(late)} skipped an update that the others made, and then ended."
+            summary = f"{named_ranks(late)} skipped an update that the others made, and then ended."
             return _finding(summary, late, lead.turns[len(replicas[late[0]].turns)][-1], timeline.framework, base)
     return None
 
@@ -36,7 +36,7 @@ def never_updated(timeline: Timeline, stepless: Sequence[Sequence[Moment]], base
     later = [_passes(moments)[passes:] for moments in stepless]
     if sum(any(f.route is Route.SYNCED for m in moments for f in m.forwards) for moments in later) != len(missing):
         return None
-    summary = f"{listed(missing)} trained through DDP, but never made an update."
+    summary = f"{named_ranks(missing)} trained through DDP, but never made an update."
     return _finding(summary, missing, lead.turns[turn][-1], timeline.framework, base)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...model.sharing import GRADIENT, At, Forward, Moment, Route, Standing
 from .advice import advice_on
 from .holders import Basis
-from .suspect import Cause, Noted, Suspect, listed, sentence
+from .suspect import Cause, Noted, Suspect, named_ranks, sentence
 from .timeline import differ, point_of
 
 
@@ -36,7 +36,7 @@ def _skipped_step(suspect: Suspect) -> Cause | None:
     late = tuple(rank for rank, count in counts[-1].items() if count > fewest)
     if not turn and differ({rank: _gradient(suspect, rank, suspect.passes(rank)[fewest - 1]) for rank in counts[-1]}):
         return None  # they may accumulate unevenly by design
-    summary = f"{listed(late)} skipped an update that the others made, and went on to the next backward pass."
+    summary = f"{named_ranks(late)} skipped an update that the others made, and went on to the next backward pass."
     punctual = next(rank for rank in counts[-1] if rank not in late)
     update = suspect.moment(punctual).lines, "the update that was skipped"
     backward = suspect.passes(late[0])[fewest - 1].lines, "the backward pass before it"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...model.sharing import GRADIENT, VALUE, Group, Held, Lines, Moment
+from ...model.wording import capitalised, ranks_in_words
 from .flips import Flip, single_flip
 from .parting import Parting
 from .timeline import Replica, Timeline, classes, differ, odd_ranks
@@ -117,14 +118,10 @@ def describe(name: str, part: str) -> str:
     return f"the gradient of {name}" if part == GRADIENT else f"the optimizer's {part} of {name}"
 
 
-def listed(ranks: Iterable[int]) -> str:
-    """As in "rank 1" or "ranks 0, 2 and 3"."""
-    *first, last = (str(rank) for rank in sorted(ranks))
-    if len(first) > 7:
-        return f"ranks {', '.join(first[:6])} and {len(first) - 5} more"
-    return f"ranks {', '.join(first)} and {last}" if first else f"rank {last}"
+def named_ranks(ranks: Iterable[int]) -> str:
+    return ranks_in_words(sorted(ranks), 8)
 
 
 def sentence(text: str) -> str:
     """Capitalise our own words, and never a tensor's name."""
-    return text[0].upper() + text[1:] if text.startswith(("the ", "rank")) else text
+    return capitalised(text) if text.startswith(("the ", "rank")) else text

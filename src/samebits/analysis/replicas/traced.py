@@ -12,7 +12,7 @@ from ...model.traces import Op, Role
 from ..origin import How
 from .advice import advice_on
 from .noted import never_reduced, other_settings
-from .suspect import Cause, Noted, Suspect, describe, listed, sentence
+from .suspect import Cause, Noted, Suspect, describe, named_ranks, sentence
 from .timeline import Timeline, odd_ranks
 from .writes import Root, Story, Trace, Way, story_of
 
@@ -211,7 +211,7 @@ def untraced_cause(suspect: Suspect, reason: str) -> Cause:
         advice = advice_on("settings", suspect.framework, suspect.name)
         return Cause("collective", summary, advice, [*_places_of_settings(suspect), update])
     if missing := tuple(rank for rank, value in suspect.parting.values.items() if value is None):
-        summary = f"{listed(missing)} had no gradient for {suspect.name} at this update, and the others had one."
+        summary = f"{named_ranks(missing)} had no gradient for {suspect.name} at this update, and the others had one."
         places = [(_line_of_change(suspect), "the gradient changed here on some ranks only"), update]
         return Cause("collective", sentence(summary), advice_on("skipped", suspect.framework, suspect.name), places)
     before = suspect.moment_before(odd)
@@ -234,7 +234,7 @@ def passing_corruption(suspect: Suspect) -> Cause | None:
     ranks = suspect.changed_alone() or odd_ranks(suspect.parting.values)
     if ranks is None or suspect.flip() is None:
         return None
-    summary = f"One bit of {suspect.subject} changed on {listed(ranks)} alone, and in a second launch it did not."
+    summary = f"One bit of {suspect.subject} changed on {named_ranks(ranks)} alone, and in a second launch it did not."
     places = untraced_cause(suspect, "").places
     return Cause("corruption", summary, advice_on("corruption", suspect.framework, suspect.name), places, ranks)
 

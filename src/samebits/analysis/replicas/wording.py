@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from ...model.findings import Entry, Finding, Location
 from ...model.sharing import GRADIENT, VALUE, At, Lines, Use
-from ...model.wording import count, first_few
-from ..explain import distinct_locations, relative_to
+from ...model.wording import as_facts, count, first_few
+from ..locations import distinct_locations, relative_to
 from .holders import Basis, LeftOut, Reason, Share
 from .parting import Comparison, Parting
-from .suspect import Cause, Noted, Suspect, describe, listed
+from .suspect import Cause, Noted, Suspect, describe, named_ranks, sentence
 from .timeline import Point, Timeline, odd_ranks
 
 Facts = tuple[tuple[str, str], ...]
@@ -32,8 +32,8 @@ def culprits(partings: Sequence[Parting], cause: Cause) -> tuple[int, ...] | Non
 def headline(suspect: Suspect, ranks: tuple[int, ...] | None) -> str:
     when = "from the initial weights on" if suspect.parting.is_initial else f"at step {suspect.step}"
     if ranks and suspect.has_majority:
-        return f"R{listed(ranks)[1:]} {'differs' if len(ranks) == 1 else 'differ'} from the majority {when}."
-    return f"R{listed(suspect.parting.values)[1:]} differ {when}, and there is no majority."
+        return f"{sentence(named_ranks(ranks))} {'differs' if len(ranks) == 1 else 'differ'} from the majority {when}."
+    return f"{sentence(named_ranks(suspect.parting.values))} differ {when}, and there is no majority."
 
 
 def finding_of(suspect: Suspect, partings: Sequence[Parting], cause: Cause, base: str) -> Finding:
@@ -62,7 +62,7 @@ def finding_of(suspect: Suspect, partings: Sequence[Parting], cause: Cause, base
 
 def _entry(parting: Parting) -> Entry:
     odd = odd_ranks(parting.values)
-    summary = f"on {listed(odd)}" if odd else f"between {listed(parting.values)}"
+    summary = f"on {named_ranks(odd)}" if odd else f"between {named_ranks(parting.values)}"
     return Entry(describe(parting.share.name, parting.part), summary, odd)
 
 
@@ -84,7 +84,7 @@ def compared_facts(timeline: Timeline, comparison: Comparison, left_out: Sequenc
         "averaged": after and f"weights that train apart were compared only once averaged, after step {after}",
         "left out": "; ".join([*own, *left_out_texts(left_out)]),
     }
-    return tuple((label, text) for label, text in facts.items() if text)
+    return as_facts(facts)
 
 
 def _ranks_at(timeline: Timeline, point: Point) -> list[int]:
@@ -116,7 +116,9 @@ def _compared(comparison: Comparison) -> Iterator[str]:
         counted = [count(len(found), _NOUNS[use]) for use, found in names.items() if found]
         counted += ["gradients"] * (GRADIENT in parts) + ["optimizer state"] * any(part != GRADIENT for part in parts)
         sets = sorted({share.ranks for share in shares})
-        among = ", and ".join(map(listed, sets[:4])) + (f", and {len(sets) - 4} more sets" if len(sets) > 4 else "")
+        among = ", and ".join(map(named_ranks, sets[:4])) + (
+            f", and {len(sets) - 4} more sets" if len(sets) > 4 else ""
+        )
         yield f"{', '.join(counted)} on {among} ({basis})"
 
 

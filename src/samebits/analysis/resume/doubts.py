@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...model.resume import Approach, Gauge, Part
-from ..explain import relative_to
+from ..locations import relative_to
 
 _WORDS = {
     Part.SCHEDULER: (

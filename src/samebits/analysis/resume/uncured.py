@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from ...model.findings import Finding, Fix, Location
 from ...model.resume import Gauge, Mismatch, Part
-from ..explain import distinct_locations, measure, relative_to
+from ...model.wording import as_facts
+from ..explain import measure
+from ..locations import distinct_locations, relative_to
 from .joining import Comparison
 from .losses import Loss, Resumption, findings_for, first_to_differ, saving_and_loading
 
@@ -41,7 +43,7 @@ def uncured(
             fix=None if cause == "unknown" else _NOT_PROVED,
             size=measure(plain.found[0]) if plain.found else None,
             advice=advice,
-            facts=tuple((label, text) for label, text in rows.items() if text),
+            facts=as_facts(rows),
         )
 
     if not plain.found:

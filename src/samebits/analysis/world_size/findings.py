@@ -12,7 +12,8 @@ from ...model.records import Kind
 from ...model.sharing import Lines
 from ...model.wording import count
 from ..compare import Difference
-from ..explain import describe_slot, distinct_locations, relative_to
+from ..explain import describe_slot
+from ..locations import distinct_locations, relative_to
 from .contrast import Contrast, Data, Place, contrast
 from .jobs import Job
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ...fingerprints.definition import MASK
 from ...model.findings import Finding
 from ...model.records import DECISIVE, Kind, Record, Slot, Step
 from ...model.runs import Run
 from ...model.wording import count
 from ...model.work import Fetch, Microbatch, Part, Work
 
-_MASK = 2**64 - 1
 _COMPARED = DECISIVE - {Kind.LOSS} | {Kind.COMPANION}  # a rank's loss is that of its share
 
 
@@ -75,12 +75,12 @@ class Job:
             theirs = beside.values.get(number, {})
             kept = [slot for slot in slots if slot in theirs or (number and slot.kind is not Kind.LOSS)]
             kept.sort(key=lambda slot: list(Kind).index(slot.kind))
-            steps.append(Step(number, tuple(kept), [sum(slots[slot]) & _MASK for slot in kept], math.nan))
+            steps.append(Step(number, tuple(kept), [sum(slots[slot]) & MASK for slot in kept], math.nan))
         return replace(self.run.lead, steps=steps)
 
 
 def _whole(parts: set[Part]) -> int:
-    return (next(iter(parts)).header + sum(part.keyed_sum for part in parts)) & _MASK
+    return (next(iter(parts)).header + sum(part.keyed_sum for part in parts)) & MASK
 
 
 def obstacle(first: Job, second: Job) -> Finding | None:

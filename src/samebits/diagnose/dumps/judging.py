@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from ...model.findings import Finding, Location
-from ...model.wording import printable, ranks_in_words
+from ...model.wording import capitalised, printable, ranks_in_words
 from ..evidence import Failure, cite
+from ..naming import MEND_THE_MISMATCH
 from .jobs import ranks_in
 from .reading import Call, Dump
 
@@ -18,7 +19,6 @@ _SYMMETRIC = (
 )
 _SAME_SHAPE = (*_SYMMETRIC, "broadcast", "reduce")
 _LOOK = "Look at the end of its own log, and at its node's kernel log."
-_MEND = "Look for a collective under a condition, or a shape or a number of batches that differs between ranks."
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Hang:
         call = next((c for c in self._dumps[rank].calls if not c.is_done), self._dumps[rank].calls[-1])
         if awaited and awaited <= blocked:
             summary = f"{ranks_in_words(sorted(awaited)).capitalize()} wait for each other, in different groups."
-            return self._failure(summary, None, call, rank, _MEND, "fix-job")
+            return self._failure(summary, None, call, rank, MEND_THE_MISMATCH, "fix-job")
         why = "The dumps of too many ranks are missing to say why" if awaited else "Every rank had joined it"
         advice = (
             "Add the other dumps."
@@ -77,7 +77,7 @@ class Hang:
             else "If the dumps are of a timeout, suspect the network or a GPU: add the kernel logs."
         )
         return self._failure(
-            f"{self._title(call, rank).capitalize()} had not finished. {why}.", None, call, rank, advice
+            f"{capitalised(self._title(call, rank))} had not finished. {why}.", None, call, rank, advice
         )
 
     def _is_open(self, group: str, number: int) -> bool:
@@ -166,7 +166,7 @@ class Hang:
                     f"called {odd}, but {ranks_in_words(most)} called {usual}."
                 )
                 culprits = tuple(sorted(calls.keys() - most)) if 2 * len(most) > len(calls) else None
-                return self._failure(summary, culprits, call, fewest[0], _MEND, "fix-job")
+                return self._failure(summary, culprits, call, fewest[0], MEND_THE_MISMATCH, "fix-job")
         return None
 
     def _name(self, call: Call, rank: int) -> str:

@@ -9,7 +9,6 @@ import gc
 import io
 import json
 import multiprocessing
-import os
 import pickle
 import re
 import resource
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...model.errors import SamebitsError
+from ...model.platforms import usable_cores
 from ..text.sources import open_source
 from .progress import Entry, group_of, number_of, unfinished
 
@@ -72,7 +72,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def read_dumps(sources: Sequence[tuple[str, bytes | None]]) -> Iterator[Dump | str]:
     """Each is a path, or a name with its content. Gives a dump, or why there is none."""
-    done, workers = 0, min(_cores(), _MOST_WORKERS, 1 + len(sources) // 16)
+    done, workers = 0, min(usable_cores(), _MOST_WORKERS, 1 + len(sources) // 16)
     while done < len(sources):
         context = multiprocessing.get_context("fork")
         with concurrent.futures.ProcessPoolExecutor(workers, context, _confine) as pool:
@@ -85,10 +85,6 @@ def read_dumps(sources: Sequence[tuple[str, bytes | None]]) -> Iterator[Dump | s
                     yield f"{sources[done][0]} is no dump that can be read: it takes too much time or memory."
                     done += 1
                 workers = 1
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _confine() -> None:

@@ -6,6 +6,7 @@ import collections
 from dataclasses import dataclass
 
 from ...model.wording import duration, ranks_in_words
+from ..naming import MEND_THE_MISMATCH
 from .exits import number_in
 from .signs import Episode, Sign
 
@@ -18,7 +19,6 @@ _LOOK = (
     "Look at what it did last: work that it does alone, such as saving or evaluating, may outlast the timeout. "
     "Otherwise add its node's kernel log."
 )
-_MEND = "Look for a collective under a condition, or a shape or a number of batches that differs between ranks."
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def wait_of(episode: Episode, timeouts: list[Sign]) -> Wait:
     if calls := _mismatch(episode, timeouts):
         (most, usual), (fewest, odd) = calls[0], calls[-1]
         summary = f"{began}: {ranks_in_words(fewest)} called {odd}, but {ranks_in_words(most)} called {usual}."
-        return Wait(summary, happened, tuple(fewest) if len(fewest) < len(most) else None, _MEND, True)
+        return Wait(summary, happened, tuple(fewest) if len(fewest) < len(most) else None, MEND_THE_MISMATCH, True)
     return Wait(f"{began}. The logs do not show which rank was waited for.", happened, None, _COLLECT)
 
 

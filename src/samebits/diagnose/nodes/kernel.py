@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 from ...model.findings import Location
+from ...model.wording import as_facts
 from ..catalogue import Catalogue, Signature
 from ..evidence import ACTIONS, HARDWARE, Fault, Gpu, cite, pci_address
 from ..text.patterns import Pattern
@@ -186,7 +187,7 @@ class KernelReader:
             is_minor=lead.role == "hint" or action == "none",
             is_doubtful=lead.role == "vague" and burst.lines >= _DOUBTFUL_LINES,
             advice=lead.advice,
-            facts=tuple((label, text) for label, text in facts.items() if text),
+            facts=as_facts(facts),
         )
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from ... import torch_private
-from ...analysis.explain import relative_to
+from ...analysis.locations import relative_to
 from ...intercept import callers
 from ...model.errors import FormatError, UsageError
 from ...model.findings import Location, Report

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from ...analysis.explain import relative_to
+from ...analysis.locations import relative_to
 from ...model.findings import Finding, Location
 from ...model.kernels import BACKWARD, FORWARD, QUESTIONS, Answer, Candidate, Interval, Timing
 from ...model.wording import listed

@@ -9,7 +9,7 @@ from statistics import median
 
 from ...model.findings import Finding, Stack
 from ...model.pulses import Lines, Pending, Still
-from ...model.wording import duration, ranks_in_words
+from ...model.wording import capitalised, duration, ranks_in_words
 from ..incidents import Incident, Kind, locations_of
 from ..roster import Process, Roster
 
@@ -66,9 +66,7 @@ class Hangs:
         if quiet < min(limit, timeout):
             return None
         who = f"{ranks_in_words([p.rank for p in awaited])}, for which the others wait," if awaited else "the job"
-        summary = (
-            f"{who[0].upper()}{who[1:]} {'have' if len(awaited) > 1 else 'has'} done nothing for {duration(quiet)}."
-        )
+        summary = f"{capitalised(who)} {'have' if len(awaited) > 1 else 'has'} done nothing for {duration(quiet)}."
         evidence = (
             f"--hang-timeout is {duration(self._timeout)}" if quiet >= timeout else f"the limit is {duration(limit)}"
         )
