@@ -56,7 +56,7 @@ def _outlasting_its_reader(stream: TextIO | None) -> TextIO:
     """After `| head` has seen enough, the files of --html and --junit are still written, and the verdict returned."""
     if stream is None:
         return open(os.devnull, "w")
-    if stream.isatty() or not (stream is sys.__stdout__ or stream is sys.__stderr__):
+    if stream.isatty() or id(stream) not in map(id, (sys.__stdout__, sys.__stderr__)):  # or a caller's own
         return stream
     pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)

@@ -10,6 +10,7 @@ import msgspec
 
 from ..diagnose import DEFAULT_IDLE_MINUTES, DEFAULT_IDLE_PERCENT
 from ..model.errors import UsageError
+from ..model.files import decode_text
 from ..runs.store import DEFAULT_LIMIT_BYTES, DEFAULT_NAME, Store
 from ..watch import DEFAULT_GRACE, DEFAULT_HANG_TIMEOUT, DEFAULT_RESTARTS
 from .values import parse_duration, parse_size
@@ -87,7 +88,7 @@ def _from_file(path: Path) -> Settings:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB")
     data = path.read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = decode_text(data)
     if "samebits" not in text:  # then its faults are none of our business
         return Settings()
     try:

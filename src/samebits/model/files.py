@@ -32,7 +32,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def require_place(option: str, path: str) -> None:
     """For a file that is yet to be written."""
-    if not path or "\0" in path or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+    names = () if "\0" in path else (path, os.path.realpath(path))
+    if not names or any(os.path.isdir(name) or not os.path.isdir(os.path.dirname(name) or ".") for name in names):
         raise UsageError(f"{option} {path} must name a file in a folder that exists")
 
 

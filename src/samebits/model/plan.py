@@ -16,7 +16,7 @@ BOOT_VARIABLE = "SAMEBITS_BOOT"
 # Asks a probed process for its stack. It is ignored by default, so it harms no other process.
 STACK_SIGNAL = signal.SIGURG
 DONE_SUFFIX = ".done"  # of a trainer's file among a real job's signals
-WIND_DOWN_SECONDS = 10  # for a trainer's other threads and exit handlers, once it has done the steps of a real job
+EXIT_SECONDS = 10  # for a trainer's other threads and exit handlers, once it has done the steps of a real job
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import psutil
 
 from ..model.errors import UsageError
-from ..model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
+from ..model.plan import DONE_SUFFIX, EXIT_SECONDS
 from ..model.statuses import shell_status
 from .processes import adopt_orphans, descendants, signal_on_parents_death
 
@@ -113,7 +113,7 @@ def _is_done(signals: str) -> bool:
         return False
     quiet = time.time() - max(times.values())
     if (stepping - done) & alive:
-        return quiet > _LAGGARD_SECONDS + WIND_DOWN_SECONDS  # then it waits for one that is done
+        return quiet > _LAGGARD_SECONDS + EXIT_SECONDS  # then it waits for one that is done
     return quiet > _SIBLING_SECONDS or not any(_has_silent_sibling(pid, stepping) for pid in done & alive)
 
 

@@ -1,4 +1,4 @@
-"""What is known of a job across its attempts and requeues, in a folder of the store (docs/formats.md)."""
+"""What is known of a job across its attempts and requeues, in a folder of the store (docs/reference/formats.md)."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from ..model.errors import FormatError
+from ..model.files import replacing
 from ..model.pictures import Span
 from ..model.pulses import WIND_DOWN_SECONDS
 from ..runs.reading import decode
@@ -120,12 +121,8 @@ class JobFolder:
     def save(self) -> None:
         """A full disk must not end the job."""
         self.ledger.updated = time.time()
-        with contextlib.suppress(OSError):
-            with open(partial := self.path / "ledger.part", "w", encoding="ascii") as file:
-                json.dump(asdict(self.ledger), file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / "ledger.json")
+        with contextlib.suppress(OSError), replacing(self.path / "ledger.json") as file:
+            file.write(json.dumps(asdict(self.ledger)).encode())
 
     def close(self) -> None:
         self.history.close()

@@ -1,9 +1,7 @@
-"""Compares a run with a record, and replaces the record."""
+"""Compares a run with a record."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,17 +11,15 @@ from ...analysis.compare import Difference, differences, steps_compared
 from ...analysis.divergence import pictures_of_runs
 from ...analysis.figures import drift
 from ...analysis.gaps import unordered_jobs
-from ...model.errors import UsageError
 from ...model.findings import Finding, Report, Verdict
 from ...model.records import Kind
 from ...model.runs import Run
 from ...model.wording import where_in_words
 from ...runs.launch import Launcher
-from ...runs.recording import write_recording
 from ..arms import RUNS_IN_DOUBT, Arm, Incomplete, repeat, start, unrepeated
 from ..reports import coverage_of
 from ..request import Request
-from .recorded import Baseline, Excerpt, excerpt_for, open_baseline, require_steps
+from .recorded import Baseline, Excerpt, excerpt_for, require_steps
 
 _STEPS_THAT_SHOW_A_RESUME = 2  # a lost scheduler shows only on the second
 
@@ -38,7 +34,7 @@ def check_against(launcher: Launcher, request: Request, baseline: Baseline) -> R
 def judge_run(launcher: Launcher, request: Request, baseline: Baseline, arm: Arm) -> Report:
     """The verdict on the arm's run. Only a difference, or --runs, costs further launches."""
     excerpt = excerpt_for(baseline, arm.run)
-    report = _compare(baseline, excerpt, arm.run, request.steps)
+    report = compare_with_record(baseline, excerpt, arm.run, request.steps)
     is_same = report.verdict is Verdict.SAME
     if is_same and request.runs == 2:
         return report
@@ -57,7 +53,7 @@ def judge_run(launcher: Launcher, request: Request, baseline: Baseline, arm: Arm
     return replace(report, findings=(replace(report.findings[0], facts=(*report.findings[0].facts, repeats)),))
 
 
-def _compare(baseline: Baseline, excerpt: Excerpt, run: Run, wanted_steps: int) -> Report:
+def compare_with_record(baseline: Baseline, excerpt: Excerpt, run: Run, wanted_steps: int) -> Report:
     found = differences(excerpt.trainers, run.trainers, edited=True)
     if found and (gap := unordered_jobs(replace(run, records=tuple(excerpt.trainers)), run)):
         raise Incomplete(gap)
@@ -145,45 +141,3 @@ def _uncovered(baseline: Baseline, run: Run, reached: int, wanted: int) -> str:
     if baseline.has_ended and run.lead.exit == "":
         return "That is the whole of the recorded job."
     return f"The record ends at step {reached}, so later steps can still differ."
-
-
-def update_record(launcher: Launcher, request: Request) -> Report:
-    path, arm = request.against, Arm()
-    if not os.path.exists(path):
-        if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
-            raise UsageError(f"--against {path} must name a file in a folder that exists")
-        start(launcher, arm, request.steps, 0)
-        return _accept(launcher, request, arm, "made", ())
-    if not os.path.isfile(path):
-        raise UsageError(f"--update replaces one file, which {path} is not")
-    with open_baseline(path, launcher) as baseline:
-        run = start(launcher, arm, request.steps, 0)
-        try:
-            excerpt = excerpt_for(baseline, run)
-            report = _compare(baseline, excerpt, run, request.steps)
-        except (UsageError, Incomplete):
-            return _accept(launcher, request, arm, "replaced", ["The old record was of other ranks, or had no step."])
-        if excerpt.offset:
-            raise UsageError(f"the job resumes after step {excerpt.offset} of {path}, so it cannot replace the whole")
-        is_whole = run.lead.last_step >= baseline.last_step
-        has_news = report.facts or baseline.is_cut_off or run.lead.last_step > baseline.last_step
-        if report.verdict is Verdict.SAME and not (is_whole and has_news):
-            return replace(report, notes=(*report.notes, f"{path} needs no update, and was left as it is."))
-        notes = [*baseline.notes, *(f"Accepted, at step {f.step}: {f.summary}" for f in report.findings)]
-        if baseline.last_step != run.lead.last_step:
-            notes.append(f"The old record ended at step {baseline.last_step}.")
-    return _accept(launcher, request, arm, "replaced", notes)
-
-
-def _accept(launcher: Launcher, request: Request, arm: Arm, verb: str, notes: Sequence[str]) -> Report:
-    path, rerun = request.against, repeat(launcher, arm, request.runs)
-    if rerun.verdict is not Verdict.SAME:
-        return replace(rerun, notes=(*rerun.notes, f"{path} was not {verb}: a baseline must be repeatable."))
-    kept = launcher.folder / "replaced.record"
-    with contextlib.suppress(OSError):  # there is none, or it is on another disk
-        os.link(os.path.realpath(path), kept)
-        notes = [*notes, f"The old record is kept as {os.path.relpath(kept, launcher.store.working_directory)}."]
-    write_recording(path, arm.run.trainers)
-    summary = f"{rerun.summary} {path} was {verb}, and holds their steps 1 to {arm.run.lead.last_step}."
-    caveat = f"From now on, check with: samebits check --against {path} -- COMMAND"
-    return replace(rerun, summary=summary, notes=(*rerun.notes, *notes), caveat=caveat)

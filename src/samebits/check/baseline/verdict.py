@@ -8,9 +8,10 @@ from ...model.findings import Report
 from ...runs.launch import Launcher
 from ..arms import Decided
 from ..request import Request
-from .against import check_against, update_record
+from .against import check_against
 from .programs import compare_commands, compare_revisions
 from .recorded import open_baseline
+from .updating import update_record
 from .vary import check_variations
 
 

@@ -9,7 +9,7 @@ import io
 import os
 import threading
 
-from ...model.plan import DONE_SUFFIX, WIND_DOWN_SECONDS
+from ...model.plan import DONE_SUFFIX, EXIT_SECONDS
 
 _RANKS_SECONDS = 60
 _POLL_SECONDS = 0.05
@@ -35,7 +35,7 @@ class Stopper:
             with contextlib.suppress(Exception):
                 _wait_for_ranks()
             with contextlib.suppress(RuntimeError):  # the interpreter is shutting down anyway
-                timer = threading.Timer(WIND_DOWN_SECONDS, self._leave)
+                timer = threading.Timer(EXIT_SECONDS, self._leave)
                 timer.daemon = True
                 timer.start()
             try:
