@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable
 
 from ...model import work
@@ -45,6 +46,7 @@ def _change(parting: Parting, source_of: Callable[[Location], str]) -> list[str]
     lines = []
     if not lead.is_invariant:
         lines += removed(work.DDP, work.ALL_REDUCE)
+        lines += [f"+ {kept}" for line in removed(work.DDP) if (kept := unwrapped(line.removeprefix("- ")))]
         lines.append(f"+ parallel = samebits.InvariantDataParallel(model, microbatches={max(len(batches), 1)}, seed=0)")
     if has_loader:
         lines += removed(work.SAMPLER, work.LOADER)
@@ -58,3 +60,16 @@ def _change(parting: Parting, source_of: Callable[[Location], str]) -> list[str]
         ]
     )
     return [*lines, "  for step in range(steps):", "      optimizer.zero_grad()", *inner, "      optimizer.step()"]
+
+
+def unwrapped(line: str) -> str | None:
+    """What must stay of a line such as `model = DDP(Net())`, which makes the model as well as wrapping it."""
+    try:
+        statements = ast.parse(line := line.strip()).body
+    except (SyntaxError, ValueError):  # it is one line of several
+        return None
+    match statements:
+        case [ast.Assign(targets=[target], value=ast.Call(args=[inner, *_]))]:
+            name, model = (ast.get_source_segment(line, part) for part in (target, inner))
+            return None if name == model else f"{name} = {model}"
+    return None
