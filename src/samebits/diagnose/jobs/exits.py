@@ -13,7 +13,8 @@ from .signs import Exit
 
 _NUMBERS = {name: number for number, name in SIGNALS.items()} | {
     "Killed": 9, "Segmentation fault": 11, "Bus error": 7, "Aborted": 6, "Illegal instruction": 4,
-    "Floating point exception": 8, "Terminated": 15,
+    "Floating point exception": 8, "Terminated": 15, "Hangup": 1, "Interrupt": 2, "User defined signal 1": 10,
+    "User defined signal 2": 12, "CPU time limit exceeded": 24,
 }  # fmt: skip
 _SUMMARY = re.compile(r"rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,7})|host +: (?P<host>\S+)|time +: ")
 

@@ -122,6 +122,8 @@ def _explains_all(episode: Episode, outside: Sign, deaths: list[Exit], others: l
     """Slurm also cancels a step when one of its tasks has failed, and a job that hangs runs into its time limit."""
     if outside.signature.cause not in ("cancelled", "time-limit"):
         return True
+    if episode.ends_the_rest and outside.signature.name == "launcher-signal":
+        return False
     place, first = next((n, sign) for n, sign in enumerate(episode.signs.values()) if sign.role == "outside")
     has_reason = "DUE TO" in outside.text  # then what stands above it may merely have been written first
 

@@ -83,6 +83,7 @@ def _absorb(group: _Group, part: _Group) -> None:
     whole.hosts |= other.hosts
     whole.size, whole.job = max(whole.size, other.size), whole.job or other.job
     whole.has_launcher |= other.has_launcher
+    whole.ends_the_rest |= other.ends_the_rest
     whole.ending = whole.ending or other.ending
     group.files |= part.files
     group.ranks |= part.ranks

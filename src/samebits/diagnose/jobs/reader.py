@@ -56,6 +56,7 @@ class JobReader:
             self.log.take_turn(line, is_finished=role == "finished")
         elif role in ("exit", "ended"):
             self._take_ending(line, said, fields if role == "exit" else None)
+            self.log.current.ends_the_rest |= signature.name == "slurm-task-failure"
         elif role in ("hint", "outside") or not is_warning(said):
             self._take_sign(signature, line, said, fields)
         self.log.current.has_launcher |= signature.name in _LAUNCHERS
@@ -82,7 +83,7 @@ class JobReader:
             return
         self.log.come_to(line, is_new_fault=False)
         self.log.current.ending = self.log.current.ending or cited
-        if end:
+        if end and not (end.status == -signal.SIGTERM and self.log.current.ends_the_rest):
             self.log.current.add_exit(replace(end, after=len(self.log.current.signs)))
 
     def _take_sign(self, signature: Signature, line: Line, said: Said, fields: dict[str, str]) -> None:

@@ -76,6 +76,7 @@ class Episode:
     hosts: set[str] = field(default_factory=set)
     has_launcher: bool = False  # one that starts several ranks under one label
     ending: Location | None = None  # where its launcher first says that it has failed
+    ends_the_rest: bool = False  # Slurm has said that it ends the other tasks, since one has failed
     went_on: bool = False  # the log has steps after it
     is_merged: bool = False  # from several logs
 
