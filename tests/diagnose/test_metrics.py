@@ -23,6 +23,9 @@ def from_minute(first, value, before=0):
         ("ECC_DBE_VOL_TOTAL", 9223372036854775794, None),
         ("GPU_TEMP", 2147483632, None),
         ("GPU_TEMP", "NaN", None),
+        ("GPU_TEMP", "+Inf", None),
+        ("XID_ERROR", from_minute(30, 79), ("gpu-fault", "exclude-node")),  # as DCGM 4.6 names them
+        ("ROW_REMAP_FAILED", 1, ("gpu-fault", "exclude-node")),
         ("ROW_REMAP_FAILURE", 1, ("gpu-fault", "exclude-node")),
         ("UNCORRECTABLE_REMAPPED_ROWS", 3, None),
         ("UNCORRECTABLE_REMAPPED_ROWS", from_minute(30, 4, 3), ("gpu-fault", "reset-gpu")),
@@ -112,6 +115,16 @@ def test_a_mig_instance_is_idle_by_its_engine(tmp_path):
 )
 def test_the_exporters_own_metrics(tmp_path, name, value, labels, expected):
     assert blame(diagnose(tmp_path, a=saved_query(*node_with(name, value, **labels)))) == expected
+
+
+def test_a_health_check_that_passes_again_is_told_with_its_time(tmp_path):
+    def check(code, value):
+        return series("DCGM_EXP_GPU_HEALTH_STATUS", gpu_labels(2, health_watch="MEM", health_error_code=code), value)
+
+    failing = check("DCGM_FR_VOLATILE_DBE_DETECTED", lambda minute: 20 if 10 <= minute < 20 else None)
+    passing = check("DCGM_FR_OK", lambda minute: None if 10 <= minute < 20 else 0)
+    (finding,) = diagnose(tmp_path, a=saved_query(*busy_node(), failing, passing)).findings
+    assert "failed DCGM's health check" in finding.summary and finding.time == failing["values"][0][0]
 
 
 def test_a_gpu_whose_engine_is_busy_is_not_idle(tmp_path):

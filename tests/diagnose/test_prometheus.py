@@ -51,7 +51,7 @@ def prometheus(tmp_path_factory):
         *busy_node("node-1", without=[("XID_ERRORS", 2)], **how),
         series("XID_ERRORS", gpu_labels(2), lambda minute: 79 * (minute >= 45), **how),
         *busy_node(ODD_HOST, **how),
-        series("GPU_UTIL", gpu_labels(0, "node-3", pod="notebook-0"), 0, **how),
+        series("GPU_UTIL_RATIO", gpu_labels(0, "node-3", pod="notebook-0"), 0, **how),  # its name from DCGM 4.6 on
     ]
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = f"127.0.0.1:{unused.getsockname()[1]}"

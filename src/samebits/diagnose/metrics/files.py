@@ -12,7 +12,7 @@ import msgspec
 from ...model.errors import FormatError
 from ..text.patterns import Pattern
 from ..text.windows import Window, bounds
-from .series import MAX_SAMPLES, METRICS, Metrics
+from .series import MAX_SAMPLES, METRICS, NEWER_NAMES, Metrics
 
 MAX_QUERY_BYTES = 64 << 20
 _SCRAPED = re.compile(rb"(?m)^[ \t]*(?:# (?:HELP|TYPE) DCGM_|DCGM_\w+(?:\{.*\})? +[-+\dN])")
@@ -48,7 +48,7 @@ def is_query(head: bytes) -> bool:
 
 def read_scrape(windows: Iterable[Window], source: str, metrics: Metrics) -> None:
     """Several scrapes may follow each other. Without times, the last counts."""
-    wanted = Pattern.any_of([rf"^[ \t]*(?:{'|'.join(METRICS)})[{{ ]"])
+    wanted = Pattern.any_of([rf"^[ \t]*(?:{'|'.join([*METRICS, *NEWER_NAMES.values()])})[{{ ]"])
     found: dict[bytes, tuple[int, array[float], array[float]]] = {}
     size = 0
     for window in windows:
@@ -84,7 +84,8 @@ def read_query(data: bytes, source: str, metrics: Metrics, name: str | None = No
         if answer.status != "success":
             raise FormatError(f"{source} holds an error of Prometheus: {answer.error[:300]}")
         for raw in answer.data.result:
-            result = msgspec.json.decode(raw, type=_Result, strict=False)
+            text = bytes(raw).replace(b'"+Inf"]', b'"inf"]')  # the one number of Prometheus that msgspec refuses
+            result = msgspec.json.decode(text, type=_Result, strict=False)
             points = sorted(result.values) or ([result.value] if result.value else [])
             labels = result.metric | ({"__name__": name} if name else {})
             line = 0 if name else data.count(b"\n", 0, data.find(bytes(raw)[:300])) + 1 if len(data) < 1 << 20 else 0

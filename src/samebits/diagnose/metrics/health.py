@@ -69,10 +69,13 @@ def _exporters_own(device: Device, catalogue: Catalogue) -> Iterator[Fault]:
             meaning, text = catalogue.meaning(code), f"counts XID {code}"
             fault = _fault(device, meaning.cause, meaning.action, meaning.says, series.name, text, times[0], False)
             yield replace(fault, xids=(code,), is_minor=meaning.action == "none", advice=meaning.advice)
-    for series in device.series.get(dcgm.HEALTH, ()):
+    checks = device.series.get(dcgm.HEALTH, ())
+    for series in checks:  # its error is a label, so the series of a failure ends when the check passes again
         if series.values[-1] >= _FAILED_CHECK:
-            what, text = "fails DCGM's health check", f"is {series.values[-1]:g} {series.subject}"
-            yield _fault(device, "gpu-fault", "reset-gpu", what, series.name, text, series.times[-1], True)
+            is_still = all(other.times[-1] <= series.times[-1] for other in checks)
+            what, time = ("fails", series.times[-1]) if is_still else ("failed", series.times[0])
+            what, text = f"{what} DCGM's health check", f"is {series.values[-1]:g} {series.subject}"
+            yield _fault(device, "gpu-fault", "reset-gpu", what, series.name, text, time, is_still)
 
 
 def _fault(

@@ -19,7 +19,7 @@ from ...model.errors import FormatError, UsageError
 from ...model.wording import duration
 from ..text.windows import windows
 from .files import MAX_QUERY_BYTES, is_scrape, read_query, read_scrape
-from .series import METRICS, Metrics
+from .series import METRICS, NEWER_NAMES, Metrics
 
 DEFAULT_TIMEOUT = 30.0
 _MOST_PORT = 65_535
@@ -63,7 +63,8 @@ def fetch_metrics(url: str, start: float, end: float, asking: Asking, metrics: M
     warnings = []
     for name in METRICS:
         # The maximum misses no short spike, and ends where the samples do, without Prometheus's five minutes of grace.
-        query = f"max_over_time({name}{{{selector}}}[{step}s])"
+        names = filter(None, (name, NEWER_NAMES.get(name)))
+        query = " or ".join(f"max_over_time({each}{{{selector}}}[{step}s])" for each in names)
         first = end - step * math.floor((end - start) / step)
         arguments = urllib.parse.urlencode(
             {"query": query, "start": f"{first:.3f}", "end": f"{end:.3f}", "step": step}, errors="replace"

@@ -30,6 +30,20 @@ METRICS = (
     *(SINGLE_BIT, REMAP_FAILED, REMAPPED, *REPAIRS_PENDING, LINK_RECOVERIES, PCIE_REPLAYS, LINK_ERRORS),
     *(XID_COUNT, HEALTH),
 )
+NEWER_NAMES = {  # of DCGM 4.6, for the same fields in the same units. An exporter uses the name that it is given.
+    UTILISATION: "DCGM_FI_DEV_GPU_UTIL_RATIO",
+    ENGINE: "DCGM_FI_PROF_GR_ENGINE_UTIL_RATIO",
+    XID: "DCGM_FI_DEV_XID_ERROR",
+    TEMPERATURE: "DCGM_FI_DEV_GPU_TEMP_CELSIUS",
+    POWER: "DCGM_FI_DEV_BOARD_POWER_WATTS",
+    REMAP_FAILED: "DCGM_FI_DEV_ROW_REMAP_FAILED",
+    REMAPPED: "DCGM_FI_DEV_ROW_REMAP_UNCORRECTABLE_TOTAL",
+    REPAIRS_PENDING[1]: "DCGM_FI_DEV_PAGE_RETIRED_PENDING",
+    LINK_RECOVERIES: "DCGM_FI_DEV_NVLINK_RECOVERY_ERROR_TOTAL",
+    PCIE_REPLAYS: "DCGM_FI_DEV_PCIE_REPLAY_TOTAL",
+    LINK_ERRORS: "DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_TOTAL",
+}
+_OLDER_NAMES = {newer: older for older, newer in NEWER_NAMES.items()}
 _HOSTS = ("Hostname", "hostname", "exported_hostname", "kubernetes_node", "node", "nodename")
 _JOBS = ("hpc_job", "slurm_job_id", "jobid", "job_id")
 _USUAL_INTERVAL = 60.0
@@ -91,6 +105,7 @@ class Metrics:
         self, labels: Mapping[str, str], times: Sequence[float], values: Sequence[float], source: str, line: int = 0
     ) -> None:
         name, identity = labels.get("__name__", ""), labels.get("gpu") or labels.get("UUID") or labels.get("device")
+        name = _OLDER_NAMES.get(name, name)
         if not max(values, default=math.inf) + abs(sum(values)) < 0x7FFFFFF0:
             kept = [place for place, value in enumerate(values) if not is_blank(value)]
             times, values = [times[place] for place in kept], [values[place] for place in kept]
