@@ -172,17 +172,28 @@ def test_parts_and_ranges_travel_together_and_the_object_appears_whole(s3, bucke
         assert reading.result().startswith(DATA)
 
 
+@pytest.mark.parametrize(("name", "has_md5"), [("runs", True), ("runs--usw2-az1--x-s3", False)])
+def test_only_a_directory_bucket_is_sent_no_md5(monkeypatch, options, name, has_md5):
+    calls = []
+    monkeypatch.setattr(remote._S3, "_call", lambda _, method, **given: calls.append(given) or {"UploadId": "1"})
+    storage = open_storage(f"s3://{name}/run", options)
+    storage.write("small", [b"abc"])
+    storage.write("big", [DATA])
+    assert ["ContentMD5" in call for call in calls if "Body" in call] == [has_md5] * 7
+
+
 EACH_KIND_OF_REQUEST = ["^PUT .*small", r"\?uploads", "partNumber=2", "^POST .*uploadId", "list-type", "^DELETE"]
 TRANSIENT = {
     "500": answer(500, "InternalError"),
     "503": answer(503, "SlowDown"),
+    "throttled": answer(400, "RequestLimitExceeded"),
     "gateway": answer(502),
     "reset": faults.reset,
     "lost": faults.lose_answer,
 }
 
 
-@pytest.mark.parametrize("fault", ["500", "reset", *(slow(fault) for fault in ("503", "gateway", "lost"))])
+@pytest.mark.parametrize("fault", ["500", "throttled", "reset", *(slow(fault) for fault in ("503", "gateway", "lost"))])
 def test_transient_failures_are_survived_without_the_global_generator(s3, bucket, fault):
     before = random.getstate()
     rules = [bucket.inject(TRANSIENT[fault], kind, 1) for kind in [*EACH_KIND_OF_REQUEST, "^GET .*small", "^GET .*big"]]

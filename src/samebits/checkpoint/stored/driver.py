@@ -38,7 +38,13 @@ _TRANSIENT_CLASSES = {
     *("ServiceRequestError", "ServiceResponseError"),  # azure
 }
 _TRANSIENT_STATUSES = {408, 429, *range(500, 600)} - {501, 505}
-_TRANSIENT_S3_CODES = {"BadDigest", "IncompleteBody", "OperationAborted", "RequestTimeout", "XAmzContentSHA256Mismatch"}
+_TRANSIENT_S3_CODES = {
+    *("BadDigest", "IncompleteBody", "OperationAborted", "XAmzContentSHA256Mismatch"),
+    # botocore tries these again whatever their status, and we have turned its own attempts off.
+    *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "SlowDown", "BandwidthLimitExceeded"),
+    *("Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled", "RequestThrottledException"),
+    *("RequestLimitExceeded", "LimitExceededException", "TooManyRequestsException"),
+}
 _PACKAGES_THAT_DRAW = ("aiobotocore", "aiohttp", "azure", "botocore", "google.api_core", "google.auth", "urllib3")
 _ENTROPY = random.SystemRandom()
 

@@ -147,7 +147,7 @@ class _S3:
     def write(self, location: str, parts: list[list[memoryview]]) -> None:
         target = self._target(location)
         if len(parts) == 1:
-            self._driver.retried(lambda: self._call("put_object", **_body(parts[0]), **target))
+            self._driver.retried(lambda: self._call("put_object", **_body(parts[0], target), **target))
             return
         try:
             self._upload(target, parts)
@@ -169,7 +169,7 @@ class _S3:
         proofs = ("ETag", f"Checksum{begun.get('ChecksumAlgorithm')}")
 
         def send(number: int) -> dict[str, Any]:
-            answer = self._call("upload_part", PartNumber=number, **_body(parts[number - 1]), **upload)
+            answer = self._call("upload_part", PartNumber=number, **_body(parts[number - 1], target), **upload)
             return {"PartNumber": number, **{name: answer[name] for name in proofs if name in answer}}
 
         try:
@@ -253,9 +253,11 @@ class _AnyStore:
             raise _AbsentError from None
 
 
-def _body(views: list[memoryview]) -> dict[str, bytes | str]:
+def _body(views: list[memoryview], target: Mapping[str, str]) -> dict[str, bytes | str]:
     """With MD5, the one proof of an undamaged upload that every server knows."""
     data = b"".join(views)
+    if target["Bucket"].endswith("--x-s3"):  # but for Amazon's directory buckets, of S3 Express
+        return {"Body": data}
     return {"Body": data, "ContentMD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
 
 
