@@ -18,7 +18,8 @@ def group_of(entry: Entry) -> Any:
 
 def number_of(entry: Entry, is_between_two: bool) -> int:
     """Collectives are counted apart from sends and receives."""
-    return int(entry.get("p2p_seq_id" if is_between_two else "collective_seq_id", entry.get("seq_id", 0)))
+    name = "p2p_seq_id" if is_between_two else "collective_seq_id"
+    return int(entry[name] if name in entry else entry.get("seq_id", 0))
 
 
 def unfinished(entries: Sequence[Entry], counts: Mapping[str, tuple[int, int]]) -> list[Entry]:
