@@ -7,6 +7,7 @@ import ctypes
 import importlib.util
 import json
 import os
+import random
 import subprocess
 import sys
 import sysconfig
@@ -14,16 +15,15 @@ import tempfile
 from pathlib import Path
 
 import samebits
-from samebits.fingerprints import native
+from samebits.fingerprints import definition, native
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PACKAGE = Path(samebits.__file__).parent
 PROGRAM = Path(sysconfig.get_path("scripts"), "samebits")
-DIGEST = "import random, samebits; print(samebits.fingerprint(random.Random(0).randbytes(300_001)))"
 
 
-def run(*command, status=0, **variables):
-    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **variables})
+def run(*command, status=0):
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == status, (command, result.returncode, result.stdout, result.stderr)
     assert "Traceback" not in result.stderr, result.stderr
     return result.stdout
@@ -37,7 +37,9 @@ def try_kernels(is_portable):
         return
     assert native.KERNEL is not None
     assert ctypes.CDLL(str(PACKAGE / "pins" / "accumulation" / "libordered.so")).samebits_write_in_order
-    assert run(sys.executable, "-c", DIGEST) == run(sys.executable, "-c", DIGEST, SAMEBITS_PORTABLE="1")
+    data = random.Random(0).randbytes(300_001)
+    address = ctypes.cast(data, ctypes.c_void_p).value
+    assert native.KERNEL.sum_spans([address, len(data), 0], threads=2) == [definition.keyed_sum(data)]
 
 
 def try_commands():

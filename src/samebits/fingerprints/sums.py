@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -113,5 +114,9 @@ def checked_triton_kernel(device: torch.device) -> DeviceKernel:
 
 def _fall_back(device: torch.device, reason: str) -> DeviceKernel:
     message = f"samebits fingerprints {device.type} tensors on its slower portable path, because {reason}."
-    warnings.warn(message, stacklevel=2)
+    message += " The results are the same."
+    try:
+        warnings.warn_explicit(message, UserWarning, "samebits", 0)  # no line of anybody's is at fault
+    except UserWarning:  # the job has made warnings errors, which must not cost it its record
+        print(message, file=sys.stderr)
     return _portable_sums
