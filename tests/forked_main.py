@@ -1,5 +1,6 @@
 """What a forked job does. It is a file of its own, so that the job need not import the host."""
 
+import multiprocessing
 import os
 import runpy
 import sys
@@ -15,6 +16,7 @@ from samebits.probe.start import start
 
 def run_pinned_job(plan):
     """For the pins that are not too late once torch has been imported."""
+    multiprocessing.current_process()._identity = ()  # as if it had been started as a command
     if plan.pins:
         samebits.pin(plan.pins)
     run_job(plan)
