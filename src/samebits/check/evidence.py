@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from ..analysis.compare import differences, steps_compared
 from ..analysis.sightings import sightings
 from ..analysis.suspects import Evidence
-from ..dataflow.flow import MAX_SOURCE_CHARACTERS, Flow
+from ..dataflow.flow import Flow
+from ..dataflow.source import MAX_SOURCE_CHARACTERS
 from ..model.records import Record, Trainer
 from ..model.runs import Run
 from ..model.sources import Event

@@ -9,7 +9,8 @@ import ast
 import re
 from collections.abc import Callable, Iterator
 
-from .flow import Flow, Place, Statement, called, last_name
+from .flow import Flow, Place
+from .source import Statement, called, last_name
 
 _SEED_NAME = re.compile(r"(^|[_-])(seeds?|random_state)$", re.IGNORECASE)
 _SEEDING_CALL = re.compile(
