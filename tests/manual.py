@@ -12,7 +12,7 @@ _STATUSES = {"same": 0, "healthy": 0, "different": 1, "faulty": 1, "inconclusive
 # These paragraphs and rows go on with measurements of the machine, or of chance. Only their beginning must be there.
 _MEASURED_PARAGRAPH = re.compile(r"^(At step \d+,|The program changed \(.*?\)|Intervals are for).*(?:\n.+)*", re.M)
 _MEASURED_ROW = re.compile(
-    r"^( *)(Cost:|(?:size|node|time|lost|on|(?:backward, )?(?:fast|invariant))(?=  )|[\w, ]+  yes:).*(?:\n\1     .*)*",
+    r"^( *)(Cost:|(?:size|node|time|lost|on|varied|(?:backward, )?(?:fast|invariant))(?=  )|[\w, ]+  yes:).*(?:\n\1     .*)*",
     re.M,
 )
 _MEASURED = r"\b[0-9a-f]{16}\b|\b\d+\.\d+(?:e-?\d+)?|\b\d+ threads?\b"
