@@ -8,9 +8,14 @@ PAGE = Path(__file__).parent / "reference" / "pins.md"
 MARKER = "<!-- `make docs` writes the rest from src/samebits/model/pins.py. -->\n"
 
 
+def sentence(text):
+    is_name = text.startswith(("torch", "cuDNN", "cuBLAS"))
+    return (text if is_name else text[0].upper() + text[1:]) + "."
+
+
 def section(pin):
     rows = {
-        "Removes": pin.removes[0].upper() + pin.removes[1:] + "." if pin.removes[:5] != "torch" else pin.removes + ".",
+        "Removes": sentence(pin.removes),
         "Cause": f"`{pin.cause}`" + (", on a GPU" if pin.on_gpu else ""),
         "How": pin.applied,
         "May cost": pin.cost,

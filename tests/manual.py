@@ -11,10 +11,8 @@ _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _STATUSES = {"same": 0, "healthy": 0, "different": 1, "faulty": 1, "inconclusive": 3}
 # These paragraphs and rows go on with measurements of the machine, or of chance. Only their beginning must be there.
 _MEASURED_PARAGRAPH = re.compile(r"^(At step \d+,|The program changed \(.*?\)|Intervals are for).*(?:\n.+)*", re.M)
-_MEASURED_ROW = re.compile(
-    r"^( *)(Cost:|(?:size|node|time|lost|on|varied|(?:backward, )?(?:fast|invariant))(?=  )|[\w, ]+  yes:).*(?:\n\1     .*)*",
-    re.M,
-)
+_LABELS = "size|node|time|lost|on|varied|(?:backward, )?(?:fast|invariant)"
+_MEASURED_ROW = re.compile(rf"^( *)(Cost:|(?:{_LABELS})(?=  )|[\w, ]+  yes:).*(?:\n\1     .*)*", re.M)
 _MEASURED = r"\b[0-9a-f]{16}\b|\b\d+\.\d+(?:e-?\d+)?|\b\d+ threads?\b"
 _ANY = r"[\s\S]*?"
 
