@@ -97,6 +97,12 @@ def test_a_closed_pipe_costs_neither_the_verdict_nor_the_files(tmp_path, options
     assert status == 0 and "testsuite" in (tmp_path / "junit.xml").read_text()
 
 
+def test_the_status_of_a_watched_job_survives_a_log_on_a_full_disk(tmp_path):
+    with open("/dev/full", "wb") as full:
+        command = [*SAMEBITS, "watch", "--max-restarts", "0", "--", "sh", "-c", "exit 7"]
+        assert subprocess.run(command, cwd=tmp_path, stdout=full, stderr=full).returncode == 7
+
+
 @pytest.mark.parametrize(
     ("fault", "status", "message"),
     [

@@ -44,19 +44,26 @@ def _exit(status: int, message: str) -> NoReturn:
     sys.exit(status)
 
 
-class _Pipe(io.FileIO):
+class _Output(io.FileIO):
+    """A full disk is an error once. Python tries again as it exits, and would then replace our status with 120."""
+
+    _has_failed = False
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
-        except BrokenPipeError:
-            return len(data)
+        except OSError as error:
+            if self._has_failed or isinstance(error, BrokenPipeError):
+                return len(data)
+            self._has_failed = True
+            raise
 
 
 def _outlasting_its_reader(stream: TextIO | None) -> TextIO:
     """After `| head` has seen enough, the files of --html and --junit are still written, and the verdict returned."""
     if stream is None:
         return open(os.devnull, "w")
-    if stream.isatty() or id(stream) not in map(id, (sys.__stdout__, sys.__stderr__)):  # or a caller's own
+    if id(stream) not in map(id, (sys.__stdout__, sys.__stderr__)):  # or a caller's own
         return stream
-    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
+    output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(output, stream.encoding, stream.errors, line_buffering=True)

@@ -58,6 +58,8 @@ def samebits() -> None:
 
     \b
     Start with:  samebits check -- python train.py
+
+    Options may also stand in [tool.samebits] of pyproject.toml. SECONDS may have a unit, as in 5m or 2h.
     """
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 from ..model.errors import UsageError
 from ..model.pins import PINS
 
+_PIN_NAMES = textwrap.fill(", ".join(PINS), 46, break_on_hyphens=False)  # click would break them at their hyphens
 TAKES_A_JOB = {"allow_interspersed_args": False}  # what follows its first word belongs to the job
 
 command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
@@ -18,7 +20,7 @@ quiet_option = click.option(
 )
 store_option = click.option("--store", metavar="DIR", help="Where runs and reports are kept.  [default: .samebits]")
 pin_option = click.option(
-    "--pin", multiple=True, metavar="PINS", help=f"Pins with commas between them, or all. The pins: {', '.join(PINS)}."
+    "--pin", multiple=True, metavar="PINS", help=f"Pins with commas between them, or all. The pins:\n\n\b\n{_PIN_NAMES}"
 )
 signatures_option = click.option(
     "--signatures", multiple=True, metavar="FILE", help="A site's own signatures of failures, in TOML. May be repeated."
