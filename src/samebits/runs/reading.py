@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import struct
@@ -65,6 +66,15 @@ def _frames(file: BinaryIO, path: str, wanted: frozenset[bytes]) -> Iterator[tup
         yield kind, payload
 
 
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """For frames whose check is right, and whose content is not."""
+    try:
+        yield
+    except (msgspec.DecodeError, struct.error, zlib.error, IndexError, ValueError) as error:
+        raise FormatError(f"{path} is damaged: {error}") from error
+
+
 class RecordReader:
     """Follows one record as it grows."""
 
@@ -78,13 +88,10 @@ class RecordReader:
 
     def update(self) -> Record:
         path = self.record.path
-        with open(path, "rb") as file:
+        with open(path, "rb") as file, _naming(path):
             file.seek(self._offset)
             for kind, payload in _frames(file, path, self._WANTED):
-                try:
-                    self._apply(Frame(kind), payload)
-                except (msgspec.DecodeError, struct.error) as error:
-                    raise FormatError(f"{path} is damaged: {error}") from error
+                self._apply(Frame(kind), payload)
             self._offset = file.tell()
         return self.record
 
@@ -136,7 +143,7 @@ def read_record(path: str) -> Record:
 
 def read_frames(path: str, frame: Frame, kind: type[_Value]) -> list[_Value]:
     """Every frame of one JSON type."""
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, _naming(path):
         return [decode(payload, kind) for _, payload in _frames(file, path, frozenset([frame.value]))]
 
 
@@ -158,7 +165,7 @@ def read_trace(path: str, last_step: int) -> list[Op]:
     """The ops up to the end of `last_step`."""
     tables = _Tables()
     ops: list[Op] = []
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, _naming(path):
         for _, payload in _frames(file, path, frozenset([Frame.TRACE.value])):
             step, table_size = CHUNK_HEADER.unpack_from(payload)
             if step > last_step:
@@ -175,7 +182,7 @@ def read_trace(path: str, last_step: int) -> list[Op]:
 
 def _decode_ops(words: list[int], step: int, tables: _Tables, ops: list[Op]) -> None:
     position, layouts = 0, tables.layouts
-    while position < len(words):
+    while position < len(words) and len(ops) <= MAX_OPS:
         operator, site, scalars, inputs, outputs = words[position : position + 5]
         start, position = position + 5, position + 5 + 4 * (inputs + outputs)
         operands = tuple(

@@ -99,7 +99,16 @@ def open_both(first: str, second: str) -> Iterator[tuple[OpenRecording, OpenReco
 
 def _opened(path: str, scan: Scan) -> OpenRecording:
     streams = [stream for stream in scan.streams.values() if stream.checks and _is_described(stream.record)]
+    if scan.damage is not None and _may_hold_restarts(scan, streams):
+        # A rank's first attempt may be what was lost, and a later one counts its steps from 1 again.
+        anchored = {_place(stream) for stream in streams if stream.offsets[0] < scan.damage}
+        streams = [stream for stream in streams if _place(stream) in anchored]
     return OpenRecording(path, *_attempts(path, _joined(streams, scan.resumptions)), scan.damage)
+
+
+def _may_hold_restarts(scan: Scan, whole: list[Stream]) -> bool:
+    begun = [s for s in scan.streams.values() if s.channels or s.record.process or s.record.trainer]
+    return any(scan.resumptions.values()) or len(begun) > len(set(map(_place, whole)))
 
 
 def _joined(streams: list[Stream], resumptions: dict[str, int]) -> list[Stream]:

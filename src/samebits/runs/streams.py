@@ -16,7 +16,7 @@ from ..model.recordings import KEY_BYTES, Channel, Layout
 from ..model.records import Names, Record, Slot, Step
 from .reading import decode
 
-_MAX_TABLE_BYTES = 64 << 20
+_MAX_TABLE_BYTES, _MAX_SLOTS = 64 << 20, 2_000_000
 
 
 @dataclass(eq=False)
@@ -110,5 +110,7 @@ class Stream:
 def _layout(table: bytes, first_table: bytes) -> tuple[Layout, tuple[Slot, ...]]:
     first = zlib.decompressobj(zdict=b"").decompress(first_table, _MAX_TABLE_BYTES)
     text = first if table == first_table else zlib.decompressobj(zdict=first).decompress(table, _MAX_TABLE_BYTES)
+    if text.count(b",") > _MAX_SLOTS:
+        raise ValueError("a table has too many slots")
     layout = Layout(decode(text, Names))
     return layout, tuple(Slot(*slot) for slot in layout.slots)
