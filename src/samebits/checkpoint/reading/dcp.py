@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...model.errors import FormatError
-from .pickles import Call, parse_pickle
+from .pickles import Call, parse_pickle, steps_for
 from .rebuilding import dtype_of, shape_of
 from .regions import Region, naming
 from .safetensors import is_safetensors, read_safetensors
@@ -43,7 +43,7 @@ def read_dcp(index: Region, folder: str) -> tuple[Leaves, set[str]]:
 
 class Index:
     def __init__(self, index: Region, folder: str) -> None:
-        metadata = parse_pickle(io.BytesIO(index.read())).fields()
+        metadata = parse_pickle(io.BytesIO(index.read()), steps_for(index)).fields()
         file_of = functools.cache(lambda name: Region.of(file_inside(folder, name)))
         self._safetensors = functools.cache(_safetensors_from)
         self._places: dict[tuple[str, tuple[int, ...] | None], Region] = {}

@@ -6,13 +6,15 @@ The standard unpickler, even with an allow-list, lets a file choose what is allo
 from __future__ import annotations
 
 import _compat_pickle
+import itertools
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ...model.errors import FormatError
 from .allowed import require_allowed
+from .regions import Region
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,18 @@ class Call:
     def pairs(self) -> list[tuple[Any, Any]]:
         return list(zip(self.entries[::2], self.entries[1::2], strict=True))
 
+    def named(self) -> dict[str, Any]:
+        """Its entries under text. To hash another key, such as a nested tuple, could take for ever or crash."""
+        return {key: value for key, value in self.pairs() if isinstance(key, str)}
+
     def fields(self) -> dict[str, Any]:
         """Its attributes, from its __dict__ and its slots."""
         parts = self.state if isinstance(self.state, tuple) else (self.state,)
-        return {key: value for part in parts if part for key, value in part.pairs() if isinstance(key, str)}
+        return {key: value for part in parts if part for key, value in part.named().items()}
 
 
 DICT, SET = "a dict", "a set"  # no call has these names
+_SPARE_STEPS, _STEPS_PER_BYTE = 1_000_000, 20
 _LITERALS = frozenset(
     opcode.name
     for opcode in pickletools.opcodes
@@ -55,13 +62,19 @@ _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _PUTS, _GETS = frozenset({"BINPUT", "LONG_BINPUT", "PUT"}), frozenset({"BINGET", "LONG_BINGET", "GET"})
 
 
-def parse_pickle(stream: IO[bytes], persistent: Callable[[Any], Any] | None = None) -> Any:
+def steps_for(region: Region) -> Iterator[object]:
+    """The instructions that its pickles may have in all. Each can make an object, and a packed file holds millions."""
+    return itertools.repeat(None, _SPARE_STEPS + _STEPS_PER_BYTE * region.packed_size)
+
+
+def parse_pickle(stream: IO[bytes], steps: Iterator[object], persistent: Callable[[Any], Any] | None = None) -> Any:
     """The next pickle of the stream. `persistent` resolves references to data that is kept outside it."""
     stack: list[Any] = []
     below: list[list[Any]] = []  # the stacks under each mark
     memo: dict[int, Any] = {}
     argument: Any
-    for opcode, argument, _ in pickletools.genops(stream):
+    step = ""
+    for (opcode, argument, _), _ in zip(pickletools.genops(stream), steps, strict=False):
         step = opcode.name
         if step in _LITERALS:
             stack.append(argument)
@@ -81,6 +94,8 @@ def parse_pickle(stream: IO[bytes], persistent: Callable[[Any], Any] | None = No
             stack.append(persistent(stack.pop()))
         elif step not in ("PROTO", "FRAME", "STOP"):
             _take(step, argument, stack)
+    if step != "STOP":
+        raise FormatError("it unpacks to far more values than its size suggests; unpack it first")
     (value,) = stack
     return value
 

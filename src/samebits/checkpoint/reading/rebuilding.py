@@ -98,7 +98,7 @@ def _from_torch(call: Call, kind: str) -> Any:
             raise refusal(subclass.text)
         return _with_attributes(_from_torch(Call("", inner), function.text.rpartition(".")[2]), Call("", state=state))
     if kind == "_rebuild_sparse_tensor":
-        layout = arguments[0].arguments[0]
+        layout = arguments[0].arguments[0] + ""  # it must be text
         parts = zip(_SPARSE_PARTS.get(layout, _COMPRESSED_PARTS), arguments[1], strict=False)
         return mapping(layout=layout, **dict(parts))
     if kind.startswith("_rebuild_device_tensor"):
@@ -120,7 +120,7 @@ def _strided(kind: str, storage: Any, offset: int, shape: Any, strides: Any, *re
     if isinstance(storage, Call):
         return rebuild(storage)  # it refuses
     dtype = dtype_of(rest[2]) if kind.endswith("v3") else storage.dtype
-    flags = dict(rest[-1].pairs()) if rest and isinstance(rest[-1], Call) and rest[-1].name == DICT else {}
+    flags = rest[-1].named() if rest and isinstance(rest[-1], Call) and rest[-1].name == DICT else {}
     region = storage.pieces[0].layout().storage
     layout = Layout(region, offset, tuple(strides), bool(flags.get("conj")), bool(flags.get("neg")))
     tensor = stored_whole(dtype, shape_of(shape), layout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import mmap
+import operator
 import os
 import struct
 import tempfile
@@ -36,7 +37,13 @@ class Region:
     def of(source: str | bytes) -> Region:
         return Region(source, 0, len(source) if isinstance(source, bytes) else os.path.getsize(source))
 
+    @property
+    def packed_size(self) -> int:
+        """At most that of the file which it was unpacked from."""
+        return min(self.size, self.source.packed_size) if isinstance(self.source, _TemporaryPath) else self.size
+
     def part(self, start: int, size: int, crc: int | None = None) -> Region:
+        start, size = operator.index(start), operator.index(size)  # both may come from a file
         if not 0 <= start <= start + size <= self.size:
             raise FormatError(
                 f"it is cut off or damaged: it needs {start + size:,} bytes where there are {self.size:,}"
@@ -109,12 +116,15 @@ class _Stream(io.RawIOBase):
 class _TemporaryPath(str):
     """Its file lasts as long as a region refers to it."""
 
+    packed_size = 0
+
 
 def inflate(streams: Iterable[IO[bytes]], compressed_size: int) -> list[Region]:
     """What each of these decompressing streams gives, in one temporary file."""
     limit = max(_MAX_INFLATION * compressed_size, _ALWAYS_INFLATED_BYTES)
     descriptor, name = tempfile.mkstemp(prefix="samebits-")
     path, regions = _TemporaryPath(name), []
+    path.packed_size = compressed_size
     weakref.finalize(path, os.unlink, name)
     with open(descriptor, "wb") as file:
         for stream in streams:

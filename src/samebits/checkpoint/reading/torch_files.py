@@ -6,12 +6,12 @@ import io
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...model.errors import FormatError
 from .allowed import refusal
-from .pickles import parse_pickle
+from .pickles import parse_pickle, steps_for
 from .regions import Region, inflate
 from .tensors import Layout, StoredTensor, item_size, stored_whole
 from .values import Leaves, leaves_of
@@ -56,9 +56,10 @@ def read_archive(region: Region) -> Leaves | None:
     packed = {name: entry for name, entry in entries.items() if entry.compress_type != zipfile.ZIP_STORED}
     if any(entry.flag_bits & 1 for entry in entries.values()):
         raise FormatError("it is encrypted")
-    unpacked = (
-        dict(zip(packed, inflate(map(archive.open, packed.values()), region.size), strict=True)) if packed else {}
-    )
+    if any(entry.compress_type != zipfile.ZIP_DEFLATED for entry in packed.values()):  # zipfile sets those no limit
+        raise FormatError("its zip archive is damaged, or packed in a way that torch does not read")
+    inflated = inflate(map(archive.open, packed.values()), region.packed_size) if packed else []
+    unpacked = dict(zip(packed, inflated, strict=True))
 
     def member(name: str) -> Region:
         return unpacked.get(name) or _stored_member(region, entries[name])
@@ -68,7 +69,8 @@ def read_archive(region: Region) -> Leaves | None:
     description = member("data.pkl")
     if description.fails_its_crc():
         raise FormatError("it is damaged: the description of its contents fails its CRC")
-    value = parse_pickle(io.BytesIO(description.read()), _storages(lambda key, _: member(f"data/{key}")))
+    storages = _storages(lambda key, _: member(f"data/{key}"))
+    value = parse_pickle(io.BytesIO(description.read()), steps_for(description), storages)
     return leaves_of(value, description.size)
 
 
@@ -96,21 +98,21 @@ def _storages(find: Callable[[str, int], Region]) -> Callable[[Any], StoredTenso
 
 
 def read_pickles(region: Region) -> Leaves:
-    stream = region.stream()
-    values = [parse_pickle(stream)]
+    stream, steps = region.stream(), steps_for(region)
+    values = [parse_pickle(stream, steps)]
     if type(values[0]) is int and values[0] == _OLDER_MAGIC:
-        return _read_older(region, stream.tell())
+        return _read_older(region, stream.tell(), steps)
     while stream.tell() < region.size:
-        values.append(parse_pickle(stream))
+        values.append(parse_pickle(stream, steps))
     return leaves_of(values if len(values) > 1 else values[0], region.size)
 
 
-def _read_older(region: Region, start: int) -> Leaves:
+def _read_older(region: Region, start: int, steps: Iterator[object]) -> Leaves:
     """The storages follow the pickle, which alone tells their sizes. So it is parsed twice."""
     stream, sizes, regions = region.stream(), {}, {}
     stream.seek(start)
-    parse_pickle(stream)  # the version of the format, which has never changed
-    if not dict(parse_pickle(stream).pairs())["little_endian"]:
+    parse_pickle(stream, steps)  # the version of the format, which has never changed
+    if not parse_pickle(stream, steps).named()["little_endian"]:
         raise FormatError("it was saved on a big-endian machine; load and save it on this one first")
 
     def measure(key: str, size: int) -> Region:
@@ -118,8 +120,8 @@ def _read_older(region: Region, start: int) -> Leaves:
         return region
 
     start = stream.tell()
-    parse_pickle(stream, _storages(measure))
-    keys = parse_pickle(stream)
+    parse_pickle(stream, steps, _storages(measure))
+    keys = parse_pickle(stream, steps)
     position = end = stream.tell()
     for key in keys:
         regions[key + ""] = region.part(position + 8, sizes[key + ""])  # after its number of elements
@@ -127,4 +129,4 @@ def _read_older(region: Region, start: int) -> Leaves:
     if position != region.size:
         raise ValueError("there are bytes after its last tensor")
     stream.seek(start)
-    return leaves_of(parse_pickle(stream, _storages(lambda key, _: regions[key])), end)
+    return leaves_of(parse_pickle(stream, steps, _storages(lambda key, _: regions[key])), end)
