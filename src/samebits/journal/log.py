@@ -18,6 +18,10 @@ JOURNAL_FORMAT = 1
 Signature = list[int]  # inode, size and modification time; empty where nothing is
 DIRECTORY: Signature = [0]
 
+_MAX_DEPTH = 500  # os.makedirs() recurses
+_ID, _TIME = (-1, 2**32), (-(10**27), 10**27)
+_BOUNDS = {"mode": (0, 2**16), "owner": _ID, "group": _ID, "accessed": _TIME, "modified": _TIME}
+
 
 @dataclass(frozen=True)
 class Original:
@@ -56,6 +60,30 @@ def signature_of(status: os.stat_result | None) -> Signature:
 
 def inode_of(status: os.stat_result) -> str:
     return f"{status.st_dev}-{status.st_ino}"
+
+
+def _checked(entry: Any) -> dict[str, Any]:
+    """Files are removed and overwritten on an entry's word, so one that makes no sense stops that before it begins."""
+    if not isinstance(entry, dict):
+        raise ValueError("a line is no entry")
+    if entry.get("kind") == "header" and entry["format"] <= JOURNAL_FORMAT:
+        _require_path(entry["written"])
+    elif entry.get("kind") == "original":
+        _require_path(entry["path"])
+        for name, (least, most) in _BOUNDS.items():
+            if type(entry[name]) is not int or not least <= entry[name] < most:
+                raise ValueError(f"the {name} of a file is out of range")
+        blob, mode = entry["blob"], entry["mode"]
+        if stat.S_ISLNK(mode):
+            _require_path(entry["target"])
+        if not isinstance(blob, str) or not (blob.isascii() and blob.isalnum() if stat.S_ISREG(mode) else not blob):
+            raise ValueError("a file does not match its original")
+    return entry
+
+
+def _require_path(path: str) -> None:
+    if not (name := os.fsencode(path)) or b"\0" in name or name.count(b"/") > _MAX_DEPTH:
+        raise ValueError("a path is impossible")
 
 
 class Log:
@@ -109,9 +137,12 @@ class Log:
             for line in file.readall().split(b"\n")[:-1]:  # a cut-off last line is overwritten by the next
                 self._offset += len(line) + 1
                 try:
-                    self._apply(json.loads(line))
-                except (ValueError, KeyError, TypeError) as error:
-                    raise FormatError(f"the journal {self.path} is damaged ({error})") from error
+                    self._apply(_checked(json.loads(line)))
+                except (ValueError, KeyError, TypeError, RecursionError) as error:
+                    raise FormatError(
+                        f"the journal {self.path} is damaged ({str(error)[:100]}). The .copy and .link files beside "
+                        "it are your files as they were before a check; take what you need, and remove the folder"
+                    ) from error
             self._descriptor = file.fileno()
             try:
                 yield
@@ -137,6 +168,8 @@ class Log:
 
     def _apply(self, entry: dict[str, Any]) -> None:
         kind, path = entry.pop("kind"), entry.get("path", "")
+        if not self.header and kind != "header":
+            raise ValueError("it has no header")
         if kind == "header":
             if entry["format"] > JOURNAL_FORMAT:
                 raise FormatError(f"the journal {self.path} is from a newer samebits; upgrade to put its files back")
