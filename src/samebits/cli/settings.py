@@ -74,7 +74,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
         return (self.signatures,) if isinstance(self.signatures, str) else self.signatures
 
     def open_store(self) -> Store:
-        return Store(Path(self.store).expanduser(), Path.cwd(), parse_size(str(self.store_limit), "--store-limit"))
+        try:
+            path = Path(self.store).expanduser()
+        except RuntimeError:
+            raise UsageError(f"the store {self.store} is in a home folder that is not known") from None
+        return Store(path, Path.cwd(), parse_size(str(self.store_limit), "--store-limit"))
 
 
 def load_settings(flags: dict[str, Any]) -> Settings:
@@ -97,9 +101,13 @@ def _from_file(path: Path) -> Settings:
         for key in _DURATIONS if isinstance(table, dict) else ():
             if isinstance(table.get(key), str):
                 table[key] = parse_duration(table[key], f"[tool.samebits] in {path}: {key}")
-        return msgspec.convert(table, Settings)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        settings = msgspec.convert(table, Settings)
     except msgspec.ValidationError as error:
         keys = ", ".join(Settings.__struct_encode_fields__)
         raise UsageError(f"[tool.samebits] in {path}: {error}. The keys are {keys}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    for key, value in table.items():
+        if any("\0" in str(part) for part in (value if isinstance(value, list) else [value])):
+            raise UsageError(f"[tool.samebits] in {path}: {key} holds a null character, which no path or command can")
+    return settings

@@ -123,7 +123,7 @@ def _read_site_file(path: str) -> _File:
         file = msgspec.convert(tomllib.loads(text), _File)
     except OSError as error:
         raise UsageError(f"cannot read the signatures in {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UsageError(f"the signatures in {path} are not valid: {error}") from None
     for pattern in [*(entry.pattern for entry in file.signature), *(entry.when for entry in file.xid if entry.when)]:
         if problem := Pattern.problem_of(pattern):

@@ -11,9 +11,11 @@ from dataclasses import replace
 import msgspec
 
 from ..model.errors import FormatError
-from ..model.findings import EVENTS_FORMAT, REPORT_FORMAT, Finding, Report, Verdict
+from ..model.findings import EVENTS_FORMAT, Finding, Verdict
+from ..model.numbers import is_time
 from ..model.wording import count, printable, ranks_in_words
 from ..runs.recording import open_recording
+from ..runs.reports import parse_report
 from ..runs.streams import Stream
 from .catalogue import Catalogue
 from .evidence import Evidence, Failure, cite
@@ -70,22 +72,20 @@ def _take_event(row: bytes, name: str, number: int, found: list[Finding]) -> dic
             raise FormatError(f"{name} was written by a newer samebits; upgrade to read it")
         if event["event"] in ("incident", "suspicion"):
             finding = msgspec.convert(event, Finding)
+            finding = finding if is_time(finding.time or 0) else replace(finding, time=None)
             cited = cite(name, number, f"{event['event']}: {finding.summary}")
             action = "suspected" if event["event"] == "suspicion" else finding.action
             found.append(replace(finding, locations=(*finding.locations, cited), action=action))
             del found[:-_MOST_INCIDENTS]
-    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError, msgspec.ValidationError):
         return None  # a line that is cut off
     return dict(event)
 
 
 def read_report(data: bytes, name: str, evidence: Evidence) -> None:
     try:
-        fields = json.loads(data)
-        if fields["format"] > REPORT_FORMAT:
-            raise FormatError(f"{name} was written by a newer samebits; upgrade to read it")
-        report = msgspec.convert(fields, Report)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        report = parse_report(data, name)
+    except ValueError as error:
         raise FormatError(f"{name} is a report that is cut off or damaged: {error}") from None
     if report.job is None or report.verdict is Verdict.INCONCLUSIVE:
         evidence.gaps.append(f"{name} is a report that says nothing of how a watched job ended.")

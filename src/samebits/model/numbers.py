@@ -1,4 +1,4 @@
-"""Checks the numbers that a program passes to the library."""
+"""Checks the numbers that a program passes to the library, or that a file holds."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ import operator
 from typing import Any
 
 from .errors import UsageError
+
+
+def is_time(seconds: float) -> bool:
+    """Since 1970, and near enough to it for the calendar. NaN is none."""
+    return abs(seconds) < 1e10
 
 
 def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) -> int:

@@ -65,14 +65,13 @@ class Torchrun:
 
     @property
     def nodes(self) -> int:
-        most = self.options.get("--nnodes", "1").rpartition(":")[2].strip()
-        return int(most) if most.isdecimal() and "--standalone" not in self.options else 1
+        most = _number(self.options.get("--nnodes", "1").rpartition(":")[2])
+        return most if most is not None and "--standalone" not in self.options else 1
 
     @property
     def node_rank(self) -> int | None:
         """None if the rendezvous gives it."""
-        given = self.options.get("--node-rank", "0").strip()
-        return int(given) if given.isdecimal() and self._is_static else None
+        return _number(self.options.get("--node-rank", "0")) if self._is_static else None
 
     @property
     def _is_static(self) -> bool:
@@ -82,16 +81,16 @@ class Torchrun:
     def rendezvous(self) -> tuple[str, int]:
         if (endpoint := self.options.get("--rdzv-endpoint", "").strip()) or not self._is_static:
             return split_address(endpoint or "localhost", _ENDPOINT_PORT)
-        host, port = self.options.get("--master-addr", "127.0.0.1"), self.options.get("--master-port", "").strip()
-        return host.strip("[] "), int(port) if port.isdecimal() else _MASTER_PORT
+        host, port = self.options.get("--master-addr", "127.0.0.1"), _number(self.options.get("--master-port", ""))
+        return host.strip("[] "), _MASTER_PORT if port is None else port
 
     def reshaped(self, shape: Shape, workers: int, environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
         """The command, and the variables to set. Of two equal options, the later counts."""
         options = [] if shape.nodes is None else ["--nnodes", str(shape.nodes)]
         options += [] if shape.node_rank is None or self.node_rank is None else ["--node-rank", str(shape.node_rank)]
         variables = {}
-        given = self.options.get("--nproc-per-node", "")
-        if shape.without and (workers := int(given) if given.isdecimal() else workers):
+        given = _number(self.options.get("--nproc-per-node", ""))
+        if shape.without and (workers := workers if given is None else given):
             visible = environment.get("CUDA_VISIBLE_DEVICES")
             devices = list(map(str, range(workers))) if visible is None else visible.split(",")
             for device in shape.without:
@@ -109,6 +108,11 @@ def _in_full(name: str) -> str:
     """argparse takes any beginning of a name, as in --nnode. torchrun itself refuses one that is ambiguous."""
     name = name.replace("_", "-")
     return next((known for known in (*_READ, *_WITHOUT_VALUE) if known.startswith(name)), name)
+
+
+def _number(text: str) -> int | None:
+    """None for a word such as `gpu`, and for what torchrun will refuse."""
+    return int(text) if re.fullmatch(r"\s*\d{1,6}\s*", text) else None
 
 
 def split_address(text: str, default_port: int) -> tuple[str, int]:

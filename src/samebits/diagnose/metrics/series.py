@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from ...model.errors import FormatError
 from ...model.findings import Location
+from ...model.numbers import is_time
 from ..evidence import Gpu, cite, pci_address
 
 MAX_SAMPLES = 12_000_000  # that differ
@@ -51,7 +52,7 @@ _USUAL_INTERVAL = 60.0
 
 def is_blank(value: float) -> bool:
     """DCGM writes "not known" as a number near the top of each of its types."""
-    return not math.isfinite(value) or 0x7FFFFFF0 <= value < 2**31 or 2**47 <= value < 2**47 + 16 or value > 9.2e18
+    return not math.isfinite(value) or 0x7FFFFFF0 <= value < 2**31 or 2**47 <= value < 2**47 + 16 or abs(value) > 9.2e18
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ class Metrics:
             times, values = [times[place] for place in kept], [values[place] for place in kept]
         if name not in METRICS or not values:
             return
+        if not (is_time(min(times)) and is_time(max(times)) and math.isfinite(sum(times))):
+            raise FormatError(f"{source} has a sample of {name} whose time is not in seconds since 1970")
         host = (
             next(filter(None, map(labels.get, _HOSTS)), None) or labels.get("instance", "").rpartition(":")[0] or None
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import calendar
 import functools
 import re
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ def with_year(time: float, dates: Sequence[float]) -> float:
     moment, candidates = datetime.fromtimestamp(time), []
     for date in dates:
         for year in range((own := datetime.fromtimestamp(date).year) - 1, own + 2):
-            if (moment.month, moment.day) != (2, 29) or year % 4 == 0:
+            if (moment.month, moment.day) != (2, 29) or calendar.isleap(year):
                 candidate = moment.replace(year=year).timestamp()
                 candidates.append((abs(candidate - date), candidate))
     return min(candidates, default=(0, time))[1]

@@ -28,6 +28,7 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
 }
 _MOST_LAYERS = 3
+_ALWAYS_UNPACKED_BYTES, _MOST_EXPANSION = 256 << 20, 10_000  # one layer of gzip or xz stays below that
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -62,10 +63,13 @@ class Source:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name, self.damage, self.is_packed = name, "", False
         self._file, self.head = file, b""
+        self._packed: _Rejoined | None = None
+        self._given = 0
         self.head = self._read()
         for _ in range(_MOST_LAYERS):
             if unpack := next((opener for magic, opener in _UNPACKERS.items() if self.head.startswith(magic)), None):
-                self._file = unpack(io.BufferedReader(_Rejoined(self.head, self._file)))
+                rejoined = _Rejoined(self.head, self._file)
+                self._file, self._packed = unpack(io.BufferedReader(rejoined)), self._packed or rejoined
                 self.head, self.is_packed = self._read(), True
         encoding = _wide_encoding(self.head)
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace") if encoding else None
@@ -100,6 +104,9 @@ class Source:
             self.damage = "its packed data is cut off"
         except (OSError, zlib.error, lzma.LZMAError) as error:
             self.damage = getattr(error, "strerror", None) or f"its packed data is damaged ({error})"
+        self._given += size
+        if self._packed and self._given > _ALWAYS_UNPACKED_BYTES + _MOST_EXPANSION * self._packed.given:
+            self.damage = f"it unpacks to over {_MOST_EXPANSION:,} times its size; unpack it first"
         return b"".join(parts)
 
 
@@ -108,6 +115,7 @@ class _Rejoined(io.RawIOBase):
 
     def __init__(self, head: bytes, rest: IO[bytes]) -> None:
         self._head, self._rest = io.BytesIO(head), rest
+        self.given = 0
 
     def readable(self) -> bool:
         return True
@@ -115,6 +123,7 @@ class _Rejoined(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
         buffer[: len(data)] = data
+        self.given += len(data)
         return len(data)
 
 

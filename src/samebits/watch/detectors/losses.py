@@ -30,7 +30,10 @@ class Losses:
         self._finite_steps = _WINDOW
 
     def take(self, row: Sequence[Stepped], step: int) -> Incident | None:
-        losses = {pulse.rank: float(pulse.loss) for pulse in row if pulse.loss is not None}
+        try:
+            losses = {pulse.rank: float(pulse.loss) for pulse in row if pulse.loss is not None}
+        except ValueError:  # a damaged pulse must not end the watch
+            return None
         if not losses:
             return None
         if broken := [rank for rank, loss in losses.items() if not math.isfinite(loss)]:
