@@ -6,6 +6,8 @@ import contextlib
 import ctypes
 import functools
 import gc
+import os
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -60,7 +62,19 @@ class StandIn:
 
 def wrap_function(module: types.ModuleType, name: str, around: Around) -> None:
     if hasattr(module, name):
-        setattr(module, name, StandIn(module, name, around))
+        stand_in = StandIn(module, name, around)
+        setattr(module, name, stand_in)
+        if module is os:
+            _replace_copies(name, stand_in)
+
+
+def _replace_copies(name: str, stand_in: StandIn) -> None:
+    """As they are imported, pathlib of Python 3.10 and glob of 3.13 copy functions of `os` into a class."""
+    for module in filter(None, map(sys.modules.get, ("pathlib", "glob"))):
+        for owner in (value for value in list(vars(module).values()) if isinstance(value, type)):
+            copy = vars(owner).get(name)
+            if (copy.__func__ if isinstance(copy, staticmethod) else copy) is stand_in.__wrapped__:
+                setattr(owner, name, stand_in)
 
 
 def wrap_method(owner: type, name: str, around: Around) -> None:
