@@ -20,6 +20,7 @@ from checkpoint.s3_server import KEY, PATIENCE_SECONDS, SECRET, answer, bucket, 
 
 import samebits
 from samebits.checkpoint.stored import driver, remote
+from samebits.checkpoint.stored.s3 import S3Store
 from samebits.checkpoint.stored.storage import PAGE, open_storage
 from samebits.model.errors import UsageError
 
@@ -175,7 +176,7 @@ def test_parts_and_ranges_travel_together_and_the_object_appears_whole(s3, bucke
 @pytest.mark.parametrize(("name", "has_md5"), [("runs", True), ("runs--usw2-az1--x-s3", False)])
 def test_only_a_directory_bucket_is_sent_no_md5(monkeypatch, options, name, has_md5):
     calls = []
-    monkeypatch.setattr(remote._S3, "_call", lambda _, method, **given: calls.append(given) or {"UploadId": "1"})
+    monkeypatch.setattr(S3Store, "_call", lambda _, method, **given: calls.append(given) or {"UploadId": "1"})
     storage = open_storage(f"s3://{name}/run", options)
     storage.write("small", [b"abc"])
     storage.write("big", [DATA])
@@ -245,7 +246,7 @@ def test_an_answer_that_is_cut_off_is_asked_for_again(s3, bucket):
 @pytest.mark.slow
 def test_a_request_that_hangs_is_made_again(s3, bucket, monkeypatch):
     s3.write("data", [b"abc"])
-    monkeypatch.setattr(remote, "DEADLINE_SECONDS", 0.5)
+    monkeypatch.setattr("samebits.checkpoint.stored.s3.DEADLINE_SECONDS", 0.5)
     bucket.hold("^GET", 1)
     assert s3.read("data") == b"abc"
     assert bucket.count("^GET") > 1

@@ -49,6 +49,10 @@ _PACKAGES_THAT_DRAW = ("aiobotocore", "aiohttp", "azure", "botocore", "google.ap
 _ENTROPY = random.SystemRandom()
 
 
+class AbsentError(Exception):
+    """The store works, and does not hold what was asked for."""
+
+
 class Driver:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.protocol = url.partition("://")[0]
