@@ -1,6 +1,7 @@
 """Checkpoints are compared by content, whatever wrote them."""
 
 import argparse
+import array
 import collections
 import datetime
 import gzip
@@ -22,6 +23,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from tensor_strategies import tensors
 
+from samebits import Checkpointer
 from samebits.checkpoint.diff import diff_checkpoints
 from samebits.checkpoint.reading import tensors as stored_tensors
 
@@ -299,3 +301,13 @@ def test_real_sharded_checkpoints(tmp_path):
     assert "other ranks' files" in diff(*[tmp_path / "rows-rank0.pt"] * 2).notes[0]
     for other in ("rows-rank1.pt", "columns-rank0.pt", "weights"):
         assert diff(tmp_path / "rows-rank0.pt", tmp_path / other).verdict == "inconclusive"
+
+
+def test_an_array_that_a_checkpointer_saves_can_be_compared(tmp_path):
+    for name, last in (("a", 2), ("b", 2), ("c", 3)):
+        with Checkpointer(tmp_path / name, {"progress": {"order": array.array("q", [1, last])}}) as checkpoints:
+            checkpoints.save(1)
+    first, second, third = (tmp_path / name / "step-00000001" for name in "abc")
+    assert diff(first, second).verdict == "same"
+    (name,) = entries(diff(first, third))
+    assert name.startswith("progress.order")

@@ -6,17 +6,21 @@ import re
 
 from ...model.errors import PickledObjectError
 
-_DATA = re.compile(
-    r"""
-      builtins\.(dict|list|tuple|set|frozenset|int|float|complex|bool|str|bytes|bytearray|range|slice|getattr)
-    | collections\.(OrderedDict|defaultdict|Counter|deque) | _codecs\.encode | _io\.BytesIO
+# Of Python and NumPy. A Checkpointer saves these too, so what it has saved can be compared.
+PLAIN_DATA = r"""
+      builtins\.(dict|list|tuple|set|frozenset|int|float|complex|bool|str|bytes|bytearray|range|slice)
+    | collections\.(OrderedDict|defaultdict|Counter|deque) | _codecs\.encode | _io\.BytesIO | array\._?array\w*
     | argparse\.Namespace | types\.SimpleNamespace | random\.Random | uuid\.UUID | decimal\.Decimal
     | fractions\.Fraction | datetime\.(date|time|datetime|timedelta|timezone)
     | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
-
     | numpy\.(ndarray|dtype|float\d+|u?int\d+|bool_?)
     | numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)
     | numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.(SeedSequence|__pyx_unpickle_SeedSequence))
+"""
+_DATA = re.compile(
+    PLAIN_DATA
+    + r"""
+    | builtins\.getattr
     | numpy\.random\._(mt19937|pcg64|philox|sfc64)\.\w+
 
     | torch\.(Size|device|serialization\._get_layout|torch_version\.TorchVersion|_C\.Generator)

@@ -19,17 +19,11 @@ import torch
 
 from ...intercept.callers import USER, kinds
 from ...model.errors import CheckpointError
+from ..reading.allowed import PLAIN_DATA
 
 _DATA = re.compile(
-    r"""
-      builtins\.(dict|list|tuple|set|frozenset|int|float|complex|bool|str|bytes|bytearray|range|slice)
-    | collections\.(OrderedDict|defaultdict|Counter|deque) | _codecs\.encode | _io\.BytesIO | array\._?array\w*
-    | argparse\.Namespace | types\.SimpleNamespace | random\.Random | uuid\.UUID | decimal\.Decimal
-    | fractions\.Fraction | datetime\.(date|time|datetime|timedelta|timezone)
-    | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
-    | numpy\.(ndarray|dtype|float\d+|u?int\d+|bool_?)
-    | numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)
-    | numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.(SeedSequence|__pyx_unpickle_SeedSequence))
+    PLAIN_DATA
+    + r"""
     | numpy\.random\._(mt19937\.MT19937|pcg64\.PCG64(DXSM)?|philox\.Philox|sfc64\.SFC64)
     | torch\.(Size|Tensor|device|\w+Storage|storage\.UntypedStorage|serialization\._get_layout|nn\.parameter\.Parameter)
     | torch\.(_C\.Generator|_tensor\._rebuild_from_type_v2|torch_version\.TorchVersion)
