@@ -98,12 +98,14 @@ def diff(folder, steps=1000, tensors=300, target="at most 10 s and 500 MiB"):
     start = time.perf_counter()
     subprocess.run(["cat", *pair], stdout=subprocess.DEVNULL, check=True)
     floor, start = time.perf_counter() - start, time.perf_counter()
-    process = subprocess.Popen([*SAMEBITS, "diff", "--json", *pair], stdout=subprocess.PIPE)
+    page = folder / "page.html"
+    process = subprocess.Popen([*SAMEBITS, "diff", "--json", "--html", page, *pair], stdout=subprocess.PIPE, cwd=folder)
     (finding,) = json.load(process.stdout)["findings"]
     usage, seconds = os.wait4(process.pid, 0)[2], time.perf_counter() - start
     assert (finding["step"], finding["ranks"]) == (steps - 10, [ODD_RANK])
     label = f"diff of {RANKS:,} ranks x {steps:,} steps x {tensors} tensors"
     row(label, f"{seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB", target)
+    row("  its page", f"{page.stat().st_size / 1e6:.2f} MB", "at most 2 MB")
     row("  on processors, in all", f"{usage.ru_utime + usage.ru_stime:.1f} s")
     row(f"  beside cat of the {2 * pair[0].stat().st_size / 1e9:.1f} GB", f"{seconds / floor:.1f}x")
 

@@ -95,13 +95,15 @@ def test_what_is_not_idle(tmp_path, labels, value):
     assert diagnose(tmp_path, a=saved_query(series("GPU_UTIL", gpu_labels(0, **labels), value))).verdict == "healthy"
 
 
-def test_a_mig_instance_is_idle_by_its_engine(tmp_path):
-    parts = [gpu_labels(0, GPU_I_ID=str(n), GPU_I_PROFILE="3g.40gb", pod=f"pod-{n}") for n in (1, 2)]
+@pytest.mark.parametrize(("model", "profile", "hours"), [("H100", "3g.40gb", 0.5), ("A30", "2g.12gb", 0.58)])
+def test_a_mig_instance_is_idle_by_its_engine(tmp_path, model, profile, hours):
+    labels = {"GPU_I_PROFILE": profile, "modelName": f"NVIDIA {model}"}
+    parts = [gpu_labels(0, GPU_I_ID=str(n), pod=f"pod-{n}", **labels) for n in (1, 2)]
     every = [
         series("DCGM_FI_PROF_GR_ENGINE_ACTIVE", part, use, 70) for part, use in zip(parts, (0.001, 0.5), strict=True)
     ]
     (finding,) = diagnose(tmp_path, a=saved_query(*every)).findings
-    assert (dict(finding.facts)["holder"], finding.gpu_hours) == ("pod pod-1", 0.5)
+    assert (dict(finding.facts)["holder"], finding.gpu_hours) == ("pod pod-1", hours)
 
 
 @pytest.mark.parametrize(

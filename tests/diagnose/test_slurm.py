@@ -35,3 +35,9 @@ OTHERS = "srun: error: node-1: tasks 0-2: Terminated\n"
 def test_each_ending_has_its_cause(tmp_path, ending, cause, node):
     report = diagnose(tmp_path, a=steps() + ending)
     assert (report.verdict, [(found.cause, found.node) for found in report.findings]) == ("faulty", [(cause, node)])
+
+
+def test_a_process_that_cannot_be_killed_is_cited_and_not_blamed(tmp_path):
+    stuck = "*** JOB 4211 STEPD TERMINATED ON node-2 AT 2026-03-09T12:02:00 DUE TO JOB NOT ENDING WITH SIGNALS ***\n"
+    (finding,) = diagnose(tmp_path, a=steps() + CANCELLED.format("DUE TO TIME LIMIT") + stuck).findings
+    assert finding.cause == "time-limit" and "drained its node" in finding.locations[-1].note

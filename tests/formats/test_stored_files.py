@@ -83,7 +83,11 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["report.json", "report-with-fix.json", "report-of-resume.json", "report-of-kernel.json"]
+    "name",
+    [
+        *("report.json", "report-with-fix.json", "report-of-resume.json", "report-of-kernel.json"),
+        *(f"report-with-pictures-of-{command}.json" for command in ("check", "diff", "watch", "diagnose", "kernel")),
+    ],
 )
 def test_a_report_of_format_1_keeps_every_field(store, name):
     shutil.copy(SAMPLES / name, store.new_check() / "report.json")

@@ -202,7 +202,7 @@ def test_one_kernel_in_the_terminal_and_as_a_page(tmp_path):
     assert result.stdout.startswith("faulty: my kernel.py:total is not right.")
     assert "seed 0: float32[4096]" in result.stdout and "> 7 | def total(x):" in result.stdout
     assert "&lt;b&gt;" in (tmp_path / "page.html").read_text()
-    assert {path.name for path in tmp_path.iterdir()} == {"my kernel.py", "page.html"}
+    assert {path.name for path in tmp_path.iterdir()} == {"my kernel.py", "page.html", ".samebits"}
 
 
 def test_what_cannot_be_judged_is_never_healthy_or_faulty(tmp_path):

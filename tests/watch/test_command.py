@@ -55,6 +55,7 @@ def test_an_incident_is_told_as_events_metrics_and_to_the_users_command(tmp_path
     text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read().decode()
     samples = {(s.name, *s.labels.values()): s.value for f in text_string_to_metric_families(text) for s in f.samples}
     assert samples["samebits_restarts_total",] == samples["samebits_incidents_total", "user-code"] == 1
+    assert samples["samebits_incidents_total", "hang"] == 0
     (tmp_path / "stay").unlink()
     watched = finish(watching)
     events = events_in(tmp_path / "events.jsonl")

@@ -33,6 +33,12 @@ def test_each_fault_is_blamed_and_the_record_is_that_of_an_undisturbed_job(tmp_p
     assert watched.findings[0]["locations"][0]["line"] == line_with(tmp_path, "a bad batch")
     assert all(finding["action"] == "restart" and finding["lost"] > 0 for finding in watched.findings)
     assert (watched.status, watched.report["launches"], watched.final) == (0, 4, undisturbed(tmp_path, ranks(3)))
+    spans = watched.report["pictures"]["spans"]
+    steps = {kind: [span["steps"] for span in spans if span["kind"] == kind] for kind in ("replaying", "saving")}
+    assert steps == {"replaying": [[6, 7], [11, 12], [16, 17]], "saving": [[step, step] for step in (5, 10, 15, 20)]}
+    stretches = [span for span in spans if span["kind"] != "saving"]
+    assert [span["kind"] for span in stretches].count("starting") == 4 and stretches[-1]["steps"] == [18, 20]
+    assert sorted(times := [time for span in stretches for time in (span["start"], span["end"])]) == times
     lost = sum(finding["lost"] for finding in watched.findings)
     assert 0 < watched.report["job"]["productive"] < 1 - lost / watched.report["job"]["seconds"]
     (tmp_path / "checkpoints").rename(tmp_path / "first")

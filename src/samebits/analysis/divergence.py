@@ -210,7 +210,7 @@ def _rows_of_slots(slots: Iterable[Slot]) -> dict[Slot, str]:
     modules = list(dict.fromkeys(path[:depth] for path in distinct))
     names: dict[tuple[str, ...], str] = {}
     for group in _in_groups(modules, _MOST_LAYERS):
-        names |= dict.fromkeys(group, " to ".join(dict.fromkeys(".".join(path) for path in (group[0], group[-1]))))
+        names |= dict.fromkeys(group, " to ".join(dict.fromkeys(map(_name_of_module, (group[0], group[-1])))))
     return own | {slot: names[path[:depth]] for slot, path in paths.items()}
 
 
@@ -218,6 +218,10 @@ def _module_path(slot: Slot) -> tuple[str, ...]:
     name = slot.name.rpartition("/")[0] or slot.name if slot.kind is Kind.OPTIMIZER else slot.name
     parts = name.split(".")
     return tuple(parts[:-1] or parts)
+
+
+def _name_of_module(path: tuple[str, ...]) -> str:
+    return "module " * path[0].isdecimal() + ".".join(path)
 
 
 def _count(paths: Iterable[tuple[str, ...]], depth: int) -> int:

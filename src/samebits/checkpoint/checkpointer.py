@@ -218,7 +218,8 @@ class Checkpointer:
 
     def _tell_of_emptied(self, step: int) -> None:
         if self._start().team.rank == 0 and (lost := [str(f) for f in emptied_in(self._storage, after=step)]):
-            message = f"All files of {listed(lost)} are gone, so the job goes on from step {step}."
+            gone = f"All files of {listed(lost)} are gone, or the job was killed before it wrote any."
+            message = f"{gone} It goes on from step {step}."
             warnings.warn(message, CheckpointWarning, stacklevel=3)
 
     def _before_step(self) -> None:

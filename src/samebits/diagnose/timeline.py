@@ -17,6 +17,7 @@ from .text.clocks import has_year
 
 _MOST_EVENTS, _MOST_OF_AN_EPISODE, _MOST_ALIKE = 150, 40, 8
 _KINDS = {"fault": FAULT, "vague": FAULT, "outside": FAULT, "hint": REMARK}
+_USUAL_WORDS = {"timeout": "timed out", "echo": "noticed a failure elsewhere"}
 _GRAVITY = (FAULT, SYMPTOM, REMARK)
 
 
@@ -29,8 +30,12 @@ def sightings_in(episode: Episode) -> Iterator[Sighting]:
         gpu = None if rank is None else episode.gpus.get(rank)
         ranks = sorted(episode.ranks_of(sign))
         who = ranks_in_words(ranks) if ranks else "the job"
-        what = sign.signature.says or ("raised an exception" if sign.is_exception else "reported this")
+        what = sign.signature.says or _USUAL_WORDS.get(
+            sign.role, "raised an exception" if sign.is_exception else "said"
+        )
         summary = what if sign.role in ("outside", "hint") and sign.signature.says else f"{who} {what}"
+        hosts = {*sign.hosts, *(episode.gpus[rank].host for rank in ranks if rank in episode.gpus)} - {None}
+        summary += f", on {len(hosts)} nodes; this is the first such line" * (len(hosts) > 1)
         host = sign.first_speaker[2] or (gpu.host if gpu else None)
         yield Sighting(_KINDS.get(sign.role, SYMPTOM), sentence(summary), sign.cited, sign.time, host)
     for end in list(episode.exits.values())[:_MOST_ALIKE]:

@@ -111,7 +111,7 @@ def _is_secret(name: str, value: str) -> bool:
 
 def _is_odd(value: str) -> bool:
     """Neither a word nor a small number."""
-    return not re.fullmatch(r"[A-Za-z][a-z]{0,14}[.:)]?|[\d.]{1,8}", value)
+    return not re.fullmatch(r"[A-Za-z][a-z]{0,14}[.:)]?|\d{1,8}|-?\d*\.\d*(?:e[-+]?\d+)?", value)
 
 
 def _is_key(value: str) -> bool:

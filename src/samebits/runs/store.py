@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..journal.undo import Outcome, accept_as_left, undo
-from ..model.errors import StoreBusyError, UsageError
+from ..model.errors import FormatError, StoreBusyError, UsageError
 from ..model.files import replacing
 from ..model.findings import Report
 from ..model.plan import journal_folder
@@ -138,9 +138,18 @@ class Store:
         with contextlib.suppress(OSError, UsageError):
             if not self.exists():
                 self.create()
-            self.save_report(self._checks / report.id if report.id else self.new_check(self.reports), report)
+            self.save_report(self._folder_of(report) or self.new_check(self.reports), report)
             for folder in self.checks(self.reports)[:-MAX_CHECKS]:
                 _remove(folder)
+
+    def _folder_of(self, report: Report) -> Path | None:
+        """A watch's report may come from the store of another node, whose numbers are not ours."""
+        folder = self._checks / report.id if report.id else None
+        if folder is None or report.job is None:
+            return folder
+        with contextlib.suppress(OSError, FormatError):
+            return folder if read_report(folder / "report.json").job == report.job else None
+        return None
 
     def load_report(self, identifier: str | None) -> Report:
         folders = sorted([*self.checks(), *self.checks(self.reports)], key=lambda folder: int(folder.name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,13 +55,23 @@ def pending() -> list[tuple[str, int, str, str]]:
     oldest: dict[str, tuple[str, int, str, str]] = {}
     for dump in _DUMPS if names else ():
         with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError, LookupError):
-            for entry in json.loads(getattr(torch._C._distributed_c10d, dump)(True, True)).get("entries", ()):
-                group = names.get(entry["process_group"][0])
-                if group and not (entry["retired"] or entry["is_p2p"] or entry["state"] == "completed"):
+            for entry in unfinished_in(json.loads(getattr(torch._C._distributed_c10d, dump)(True, True))):
+                if group := names.get(entry["process_group"][0]):
                     given = f"{entry['input_dtypes'][:4]} {entry['input_sizes'][:4]}"
                     name = entry["profiling_name"].partition(":")[2]
                     oldest.setdefault(group, (group, entry["collective_seq_id"], name, given))
     return list(oldest.values())
+
+
+def unfinished_in(dump: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """NCCL leaves the members of a coalesced call "scheduled" for good, so its count of completed calls decides."""
+    for entry in dump.get("entries", ()):
+        if entry["retired"] or entry["is_p2p"] or entry["state"] == "completed":
+            continue
+        completed = int(dump.get("pg_status", {}).get(str(entry["pg_id"]), {}).get("last_completed_collective", -1))
+        is_member = entry["profiling_name"].startswith("nccl:") and entry["state"] == "scheduled"
+        if not (is_member and entry["collective_seq_id"] <= completed):
+            yield entry
 
 
 def begin_all_gather(whole: torch.Tensor, part: torch.Tensor, group: Any) -> Any:

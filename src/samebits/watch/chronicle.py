@@ -28,14 +28,18 @@ class Chronicle:
             if list(self._open) == [STARTING]:
                 self._note(STARTING, Span(STARTING, self._launched, now))
             return
-        if (TRAINING, course.first_time) not in self._open and STARTING in self._open:
+        if STARTING in self._open:
             self._note(STARTING, Span(STARTING, self._launched, max(course.first_time, self._launched)))
             del self._open[STARTING]
         began, first, reached = course.first_time, replay.offset + 1, course.reached
         redone = min(replay.differed_at or replay.offset + replay.matched_steps, reached)
         if redone >= first and (entry := self._history.get(redone)):
-            self._note((REPLAYING, began), Span(REPLAYING, began, max(entry.time, began), (first, redone)))
-        self._note((TRAINING, began), Span(TRAINING, began, max(course.last[0].time, began), (first, reached)))
+            span = Span(REPLAYING, began, max(entry.time, began), (first, redone))
+            self._note((REPLAYING, course.first_time), span)
+            began, first = span.end, redone + 1
+        if reached >= first:
+            span = Span(TRAINING, began, max(course.last[0].time, began), (first, reached))
+            self._note((TRAINING, course.first_time), span)
 
     def on_saves(self, times: Mapping[int, tuple[float, float]], offset: int) -> None:
         """By the step after which they were made. All ranks' parts of one save are one span."""

@@ -6,8 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
+from ..diagnose.catalogue import Cause
 from ..model.errors import UsageError
 from ..model.installing import install_command
 from .launchers import split_address
@@ -48,7 +49,9 @@ class Gauges:
         }
         yield CounterMetricFamily("samebits_replay_mismatches", "Replays that gave other bits.", len(mismatches))
         incidents = CounterMetricFamily("samebits_incidents", "By cause.", labels=["cause"])
-        for cause, number in Counter(finding.cause for finding in findings).items():
+        causes = Counter(dict.fromkeys(get_args(Cause), 0))  # increase() misses the first of a series that begins at 1
+        causes.update(finding.cause for finding in findings)
+        for cause, number in causes.items():
             incidents.add_metric([cause], number)
         yield incidents
 

@@ -121,8 +121,8 @@ class Metrics:
         if key not in self.devices:
             index = int(labels["gpu"][:4]) if labels.get("gpu", "").isdecimal() else None
             self.devices[key] = Device(Gpu(host, _address(labels), index), labels.get("modelName", ""))
-        slices = labels.get("GPU_I_PROFILE", "")[:1]
-        share = int(slices) / 7 if slices.isdecimal() else 1.0
+        slices, whole = labels.get("GPU_I_PROFILE", "")[:1], 4 if "A30" in labels.get("modelName", "").split() else 7
+        share = min(int(slices) / whole, 1.0) if slices.isdecimal() else 1.0
         columns = self._shared(times), self._shared(values)
         subject = labels.get("xid") or labels.get("health_error_code", "")
         series = Series(name, *columns, _holder(labels), labels.get("GPU_I_ID", ""), share, source, line, subject[:80])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...model.pictures import PARTLY, SAME, UNCOMPARED, WHOLLY, Divergence, MapRow
-from .plots import Plot, line_through, linear_axis, log_axis, step_axis
+from .plots import Dot, Plot, line_through, linear_axis, log_axis, step_axis
 
 _STYLES = {SAME: "equal", PARTLY: "partly", WHOLLY: "wholly", UNCOMPARED: "unseen"}
 _OF_LAYERS = {SAME: "the same bits", PARTLY: "some tensors differ", WHOLLY: "all differ", UNCOMPARED: "not compared"}
@@ -54,7 +54,9 @@ def loss_plots(divergence: Divergence) -> Iterator[Plot]:
     if divergence.losses_must_match and any(gaps):
         y = log_axis(gap[1] for gap in gaps if gap)
         line = line_through("their distance, where they differ", "alarm", gaps, x, y)
-        yield Plot("Gap between the losses", "step", x, y, [line], rule=rule)
+        around = zip([None, *gaps], gaps, [*gaps[1:], None], strict=False)
+        alone = [Dot("", "lone", x.at(gap[0]), y.at(gap[1])) for a, gap, b in around if gap and not (a or b)]
+        yield Plot("Gap between the losses", "step", x, y, [line], alone, rule)
 
 
 def maps(divergence: Divergence) -> Iterator[Map]:

@@ -85,7 +85,7 @@ def progress_plot(spans: Sequence[Span], findings: Sequence[Finding]) -> Plot | 
     for kind, style in ((TRAINING, "first"), (REPLAYING, "second")):
         ends = [((span.start, a), (span.end, b), None) for span, (a, b) in stretches if span.kind == kind]
         lines += [line_through(kind, style, (point for end in ends for point in end), x, y)] * bool(ends)
-    saves = [Dot("saved", "saved", x.at(span.end), y.at(steps[0])) for span, steps in stretches if span.kind == SAVING]
+    saves = [Dot("a save", "saved", x.at(span.end), y.at(steps[0])) for span, steps in stretches if span.kind == SAVING]
     return Plot("Steps done", "time", x, y, lines, saves)
 
 
