@@ -98,8 +98,8 @@ class Checkpointer:
         else:
             step = None if source is None else whole_number(source, "the step")
             folders = candidates(self._storage, started.tier, started.team, step)
-            self._retention.damaged |= {folder.name for folder in folders if str(folder) in distrusted}
-            folders = [folder for folder in folders if str(folder) not in distrusted]
+            self._retention.damaged |= {folder.name for folder in folders if folder.address in distrusted}
+            folders = [folder for folder in folders if folder.address not in distrusted]
             if step is not None and not folders:
                 raise CheckpointError(f"{self._storage.name_of()} has no checkpoint of step {step}")
         passed_over: list[str] = []
@@ -122,7 +122,7 @@ class Checkpointer:
                 _tell(folder, manifest, origin, passed_over, started.team)
                 if source is None:
                     self._tell_of_emptied(manifest.step)
-                supervisor().restored(self, manifest.step, self.restored_from, folder.is_in_memory)
+                supervisor().restored(self, manifest.step, folder.address, folder.is_in_memory)
                 return manifest.step
         if passed_over:
             advice = "Nothing was restored. To start from scratch, move these folders away."

@@ -69,7 +69,7 @@ class Writing:
 
     def _write(self, folder: Folder, share: list[int]) -> Written:
         snapshot, contents = self._finished()
-        self._label.clearance.storing(str(folder), False)
+        self._label.clearance.storing(folder.address, False)
         written, parts = arrange(contents, share, self._team.rank)
         for name, content in parts.items():
             self._storage.write(folder.path(name), content)
@@ -101,7 +101,7 @@ class Writing:
 def seal_in_memory(folder: Folder, contents: Contents, label: Label, team: Team, check: Callable[[], None]) -> None:
     """The buffer is the folder's file of tensors already. The folder holds all that this rank has."""
     label.clearance.wait(label.step)
-    label.clearance.storing(str(folder), True)
+    label.clearance.storing(folder.address, True)
     held = [number for number, item in enumerate(contents.items) if item.pieces]
     written, parts = arrange(contents, held, 0, whole_buffer=True)
     for number in held:

@@ -21,8 +21,8 @@ _READ_BYTES, _READERS = 4 << 20, 4
 
 class DiskStorage:
     def __init__(self, directory: str, is_memory: bool = False) -> None:
-        self._given, self.is_memory = directory, is_memory
-        self._root = os.path.abspath(os.path.expanduser(directory))  # the job may change its working directory
+        self._given, self.is_memory = os.path.expanduser(directory), is_memory
+        self._root = os.path.abspath(self._given)  # the job may change its working directory
 
     def name_of(self, path: str = "") -> str:
         return os.path.join(self._given, path) if path else self._given

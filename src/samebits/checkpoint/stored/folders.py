@@ -39,6 +39,11 @@ class Folder:
         return self.storage.name_of(self.name)
 
     @property
+    def address(self) -> str:
+        """By which another process knows it, whatever its working directory."""
+        return os.path.normpath(self.storage.path_of(self.name)) if isinstance(self.storage, DiskStorage) else str(self)
+
+    @property
     def age(self) -> tuple[int, int]:
         return self.step or 0, self.revision
 
