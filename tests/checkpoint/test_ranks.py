@@ -218,3 +218,18 @@ def test_other_kinds_of_parallel_training(tmp_path):
         checkpoints.close()
     """
     on_ranks(tmp_path, source, 4)
+
+
+def test_a_rank_outside_the_group_does_not_save_alone(tmp_path):
+    source = """
+        import pytest, samebits
+        checkpoints = samebits.Checkpointer(folder / "saves", {"model": mlp()}, group=dist.new_group([0]))
+        if rank:
+            with pytest.raises(samebits.CheckpointError, match="not in the group"):
+                checkpoints.save(2)
+        else:
+            checkpoints.save(1)
+        checkpoints.close()
+    """
+    run_ranks(tmp_path, source, 2)
+    assert [path.name for path in (tmp_path / "saves").iterdir()] == ["step-00000001"]

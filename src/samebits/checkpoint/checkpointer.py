@@ -21,21 +21,19 @@ from ..model.errors import (
     DamagedCheckpointError,
     UsageError,
 )
-from ..model.numbers import whole_number
-from ..model.wording import count, listed
+from ..model.files import path_text
+from ..model.numbers import positive_number, whole_number
 from ..probe.supervisor import supervisor
 from .buffers import Buffer
 from .interruptions import USE_A_FLAG, is_called_from, is_in_signal_handler
 from .restoring.choice import candidates
+from .restoring.notices import tell_of_damaged, tell_of_emptied, tell_of_other_ranks
 from .restoring.restoring import Restoring
 from .saving.saver import Saver
 from .saving.snapshot import Snapshot
 from .saving.writing import Label
 from .state.holdings import Holdings
-from .state.objects import GlobalGenerators
-from .state.parts import Origin
-from .stored.folders import Folder, emptied_in, folder_at
-from .stored.manifest import Manifest
+from .stored.folders import folder_at
 from .stored.memory import Tier, token_of
 from .stored.retention import Retention
 from .stored.storage import open_storage
@@ -77,6 +75,7 @@ class Checkpointer:
     ) -> None:
         if keep is not None and whole_number(keep, "keep") < 1:
             raise UsageError("keep must be at least 1, or None to keep all")
+        directory, timeout = path_text(directory, "directory"), positive_number(timeout, "timeout")
         self._storage, self._options = open_storage(directory, storage_options), storage_options
         self._location = os.path.realpath(self._storage.name_of())
         self._is_lazy, self._has_memory, self._group, self._timeout = lazy, memory, group, timeout
@@ -119,15 +118,16 @@ class Checkpointer:
             else:
                 started.saver.keep_only(folder)
                 self.restored_from = str(folder)
-                _tell(folder, manifest, origin, passed_over, started.team)
+                tell_of_damaged(passed_over, folder, manifest, started.team)
+                tell_of_other_ranks(origin, folder, manifest, started.team)
                 if source is None:
-                    self._tell_of_emptied(manifest.step)
+                    tell_of_emptied(self._storage, manifest.step, started.team)
                 supervisor().restored(self, manifest.step, folder.address, folder.is_in_memory)
                 return manifest.step
         if passed_over:
             advice = "Nothing was restored. To start from scratch, move these folders away."
             raise DamagedCheckpointError(" ".join(("No checkpoint is sound.", *passed_over, advice)))
-        self._tell_of_emptied(0)
+        tell_of_emptied(self._storage, 0, started.team)
         supervisor().restored(self, 0, None, False)
         return 0
 
@@ -216,12 +216,6 @@ class Checkpointer:
             self._started = _Started(team, tier, Saver(self._storage, team, self._retention, tier), job)
         return self._started
 
-    def _tell_of_emptied(self, step: int) -> None:
-        if self._start().team.rank == 0 and (lost := [str(f) for f in emptied_in(self._storage, after=step)]):
-            gone = f"All files of {listed(lost)} are gone, or the job was killed before it wrote any."
-            message = f"{gone} It goes on from step {step}."
-            warnings.warn(message, CheckpointWarning, stacklevel=3)
-
     def _before_step(self) -> None:
         if self._started is not None and os.getpid() == self._process:
             self._started.saver.settle()
@@ -253,26 +247,6 @@ def _collector_paused() -> Iterator[None]:
 def _refuse_to_interrupt() -> None:
     if is_called_from(Saver.start, Saver.settle, Restoring.run):
         raise CheckpointError(f"this call of the Checkpointer has interrupted another. {USE_A_FLAG}")
-
-
-def _tell(folder: Folder, manifest: Manifest, origin: Origin, passed_over: list[str], team: Team) -> None:
-    if passed_over:
-        if team.rank == 0:  # many scripts silence all warnings
-            _log.warning(
-                "samebits: passed over %s, and went back to step %d",
-                count(len(passed_over), "damaged checkpoint"),
-                manifest.step,
-            )
-        warnings.warn(" ".join((*passed_over, f"Restored {folder} instead.")), CheckpointWarning, stacklevel=3)
-    varying = GlobalGenerators.without_keyed(origin.varying, {item.key for item in manifest.items})
-    if varying and not origin.same_world:
-        warnings.warn(
-            f"The resume may not be exact: {folder} was saved by {count(manifest.world_size, 'rank')}, not by "
-            f"{team.size}, and they differed in {listed(sorted(varying))}. Each rank has its own again. New "
-            "ranks have rank 0's, but keep their generators.",
-            CheckpointWarning,
-            stacklevel=3,
-        )
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.errors import CheckpointError, DamagedCheckpointError, UsageError
+from ..model.files import path_text
 from ..model.installing import install_command
 from ..model.wording import listed
 from .buffers import Buffer
@@ -33,14 +34,15 @@ def export_safetensors(
         from safetensors.torch import save_file
     except ImportError:
         raise UsageError(f"exporting needs the safetensors package: {install_command('safetensors')}") from None
+    checkpoint, file = path_text(checkpoint, "checkpoint"), os.path.expanduser(path_text(file, "file"))
     if os.path.lexists(file):
-        raise UsageError(f"{os.fspath(file)} exists already; remove it, or name another file")
+        raise UsageError(f"{file} exists already; remove it, or name another file")
     folder = folder_at(checkpoint, storage_options)
     try:
         step, tensors = _read(folder, name)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(f"{folder} is damaged: {error}. samebits verify lists the sound ones") from None
-    unfinished = f"{os.fspath(file)}.{os.getpid()}.partial"
+    unfinished = f"{file}.{os.getpid()}.partial"
     try:
         Path(unfinished).touch()
         usual_mode = os.stat(unfinished).st_mode  # safetensors lets only the owner read
@@ -48,7 +50,7 @@ def export_safetensors(
         os.chmod(unfinished, usual_mode)
         os.rename(unfinished, file)
     except (SafetensorError, KeyError, OSError) as error:
-        raise CheckpointError(f"cannot write {os.fspath(file)}: {error}") from None
+        raise CheckpointError(f"cannot write {file}: {error}") from None
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(unfinished)

@@ -23,6 +23,8 @@ _Answer = TypeVar("_Answer")
 class Team:
     def __init__(self, group: Any, timeout: float) -> None:
         self.rank, self.size, self._group, self._timeout = 0, 1, None, timeout
+        if is_in_group() and dist.get_world_size(group) < 1:  # else it would save alone, beside the group's ranks
+            raise CheckpointError("this rank is not in the group that was given")
         if is_in_group() and dist.get_world_size(group) > 1:
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             try:

@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any
 
-from ..model.errors import UnsupportedValueError
+from ..model.errors import SamebitsWarning, UnsupportedValueError
 from . import native
 from .definition import MASK, header, keyed_sum
 
@@ -40,5 +40,6 @@ def _portable_sum(array: Any) -> int:
         from .sums import WHOLE, finish_sums, start_sums
 
         return finish_sums(start_sums([(torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8), WHOLE)]))[0]
-    warnings.warn("samebits fingerprints arrays in slower plain Python: its C kernel is not built.", stacklevel=2)
+    message = "samebits fingerprints arrays in slower plain Python: its C kernel is not built."
+    warnings.warn(message, SamebitsWarning, stacklevel=2)
     return keyed_sum(array.tobytes())

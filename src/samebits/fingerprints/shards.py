@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -29,11 +30,13 @@ class Shard:
 
 def fingerprint_shard(tensor: torch.Tensor, offsets: Sequence[int], whole_shape: Sequence[int]) -> Shard:
     """Fingerprint `tensor` as the box that starts at the indices `offsets` of a tensor of `whole_shape`."""
+    import torch
+
     from .tensors import TensorQueue, is_plain
 
-    shape, offsets, whole = tuple(tensor.shape), tuple(offsets), tuple(whole_shape)
-    if not is_plain(tensor):
+    if not (isinstance(tensor, torch.Tensor) and is_plain(tensor)):
         raise ShardError("a shard must be a dense tensor")
+    shape, offsets, whole = tuple(tensor.shape), _indices(offsets, "offsets"), _indices(whole_shape, "whole_shape")
     if not len(shape) == len(offsets) == len(whole) or any(
         offset < 0 or offset + size > limit for size, offset, limit in zip(shape, offsets, whole, strict=True)
     ):
@@ -46,6 +49,8 @@ def fingerprint_shard(tensor: torch.Tensor, offsets: Sequence[int], whole_shape:
 def combine_shards(shards: Iterable[Shard]) -> Fingerprint:
     """The fingerprint of the whole tensor, from shards that cover it exactly once, in any order."""
     shards = list(shards)
+    if not shards or not all(isinstance(shard, Shard) for shard in shards):
+        raise ShardError("combine_shards takes what fingerprint_shard has returned for each shard")
     wholes = {(shard.dtype, shard.whole_shape) for shard in shards}
     if len(wholes) != 1:
         raise ShardError(f"the shards must be of one tensor, but are of {len(wholes)} dtypes or shapes")
@@ -56,6 +61,13 @@ def combine_shards(shards: Iterable[Shard]) -> Fingerprint:
     if missing := math.prod(whole) - sum(math.prod(shard.shape) for shard in filled):
         raise ShardError(f"the shards leave out {missing} of the tensor's {math.prod(whole)} elements")
     return Fingerprint((header(dtype, whole) + sum(shard.keyed_sum for shard in shards)) & MASK)
+
+
+def _indices(values: Sequence[int], what: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise ShardError(f"{what} must have a whole number for each dimension, not {values!r:.50}") from None
 
 
 def _overlap(first: Shard, second: Shard) -> bool:

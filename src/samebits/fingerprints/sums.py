@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..model.errors import SamebitsWarning
 from . import native, portable
 from .definition import MASK
 
@@ -116,7 +117,7 @@ def _fall_back(device: torch.device, reason: str) -> DeviceKernel:
     message = f"samebits fingerprints {device.type} tensors on its slower portable path, because {reason}."
     message += " The results are the same."
     try:
-        warnings.warn_explicit(message, UserWarning, "samebits", 0)  # no line of anybody's is at fault
-    except UserWarning:  # the job has made warnings errors, which must not cost it its record
+        warnings.warn_explicit(message, SamebitsWarning, "samebits", 0)  # no line of anybody's is at fault
+    except SamebitsWarning:  # the job has made warnings errors, which must not cost it its record
         print(message, file=sys.stderr)
     return _portable_sums

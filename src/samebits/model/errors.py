@@ -5,8 +5,12 @@ class SamebitsError(Exception):
     """The root of all our errors."""
 
 
+class SamebitsWarning(UserWarning):
+    """The root of all our warnings."""
+
+
 class UsageError(SamebitsError):
-    """The command line, the configuration or the folder cannot be used as given."""
+    """An argument, the command line, the configuration or the folder cannot be used as given."""
 
 
 class FormatError(SamebitsError):
@@ -41,7 +45,7 @@ class StoppedError(SamebitsError):
     """No more runs may be made. The message is a clause that says why."""
 
 
-class PinWarning(UserWarning):
+class PinWarning(SamebitsWarning):
     """A pin did not take effect."""
 
 
@@ -57,7 +61,7 @@ class CheckpointMismatchError(CheckpointError):
     """A checkpoint is sound, but has other keys, shapes or dtypes than the job."""
 
 
-class CheckpointWarning(UserWarning):
+class CheckpointWarning(SamebitsWarning):
     """A restore passed over a damaged checkpoint, or will not be exact."""
 
 
@@ -73,5 +77,5 @@ class AuditError(ParallelError):
         self.step, self.ranks = step, ranks
 
 
-class ParallelWarning(UserWarning):
+class ParallelWarning(SamebitsWarning):
     """The ranks are not of one kind."""

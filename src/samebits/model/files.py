@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from .errors import UsageError
 
@@ -40,3 +40,10 @@ def require_place(option: str, path: str) -> None:
 def decode_text(data: bytes) -> str:
     """As editors save it: UTF-8 with or without a mark, or UTF-16 with one."""
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+
+
+def path_text(value: Any, what: str) -> str:
+    with contextlib.suppress(TypeError):
+        if "\0" not in (text := os.fsdecode(value)):
+            return text
+    raise UsageError(f"{what} must be a path, not {value!r:.50}")

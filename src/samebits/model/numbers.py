@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import operator
 from typing import Any
 
@@ -23,3 +24,9 @@ def whole_number(value: Any, what: str, least: int = 0, most: float = math.inf) 
         f"from {least} to {most:,}" if most < math.inf else f"of at least {least}" if least else "that is not negative"
     )
     raise UsageError(f"{what} must be a whole number {bounds}, not {value!r:.50}")
+
+
+def positive_number(value: Any, what: str) -> float:
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1e9):
+        raise UsageError(f"{what} must be a positive number, not {value!r:.50}")
+    return float(value)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from ..model.errors import ParallelError, UsageError
-from ..model.numbers import whole_number
+from ..model.numbers import positive_number, whole_number
 from . import misuse
 from .loop import Fetch, Loop, Pass
 from .ranks import Ranks, size_of_job
@@ -46,9 +46,7 @@ class InvariantDataParallel:
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"the model must be a Module, not a {type(model).__name__}; put several in a ModuleList")
-        for name, amount in (("bucket_mib", bucket_mib), ("timeout", timeout)):
-            if not (isinstance(amount, int | float) and 0 < amount < 1e9):
-                raise UsageError(f"{name} must be a positive number, not {amount!r:.50}")
+        bucket_mib, timeout = positive_number(bucket_mib, "bucket_mib"), positive_number(timeout, "timeout")
         self._threads = whole_number(1 if threads is None else threads, "threads", least=1)
         numbers = {
             "microbatches": whole_number(microbatches, "microbatches", least=1, most=1 << 20),
@@ -57,7 +55,7 @@ class InvariantDataParallel:
         }
         misuse.require_plain(model)
         self._ranks = Ranks(group, timeout)
-        self._agree(model, {**numbers, "threads": self._threads, "bucket_mib": float(bucket_mib)})
+        self._agree(model, {**numbers, "threads": self._threads, "bucket_mib": bucket_mib})
         self._schedule = Schedule(ranks=self._ranks.size, rank=self._ranks.rank, **numbers)
         self._model, self._loop = model, Loop(model, self._schedule, self._ranks, int(bucket_mib * 2**20))
         self._running: weakref.ref[Generator[Any, None, None]] | None = None

@@ -69,6 +69,8 @@ def pin(pins: str | Iterable[str] = "all", seed: int = 0) -> Pinned:
     `pins` is `all`, or names (docs/reference/pins.md). The global generators are seeded now: with `seed` on rank 0, and
     with seeds derived from it elsewhere. Whatever can no longer be pinned is named in a `PinWarning` and in the result.
     """
+    if not isinstance(pins, Iterable):
+        raise UsageError(f'pins must be "all" or names, not {pins!r:.50}. For a seed, write pin("all", seed=N)')
     names = parse_pins(pins)
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**32:
         raise UsageError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
