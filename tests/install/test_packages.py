@@ -76,6 +76,11 @@ def unpack(sdist, folder):
     return folder
 
 
+def metadata_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return email.message_from_bytes(archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA"))))
+
+
 def test_the_sdist_holds_no_built_file(sdist):
     with tarfile.open(sdist) as archive:
         names = [name.partition("/")[2] for name in archive.getnames()]
@@ -87,12 +92,12 @@ def test_the_wheel_holds_every_source_and_both_kernels(wheel):
     assert wheel.name.endswith(f"-py3-none-{sysconfig.get_platform().replace('-', '_')}.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-        metadata = email.message_from_bytes(archive.read(next(name for name in names if name.endswith("/METADATA"))))
     files = (path for path in (CHECKOUT / "src").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     sources = {path.relative_to(CHECKOUT / "src").as_posix() for path in files}
     assert sorted(name for name in names if ".dist-info/" not in name) == sorted(sources | LIBRARIES)
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
-    assert not [need for need in metadata.get_all("Requires-Dist") if "torch" in need and "extra ==" not in need]
+    needs = metadata_of(wheel).get_all("Requires-Dist")
+    assert not [need for need in needs if "torch" in need and "extra ==" not in need]
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
@@ -145,3 +150,14 @@ def test_pipx_without_torch_checks_a_job_in_another_environment(builder, wheel, 
     report = json.loads(run(samebits, "check", "--json", "--", job.python, "train.py", status=1, cwd=folder).stdout)
     assert report["findings"][0]["cause"] == "rng-torch"
     assert report["findings"][0]["fix"]["proved"]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the oldest releases do not build for newer Pythons")
+def test_the_oldest_dependencies_that_we_allow(wheel, tmp_path):
+    needs = (need for need in metadata_of(wheel).get_all("Requires-Dist") if "extra ==" not in need)
+    environment = Environment(tmp_path / "environment")
+    environment.install(wheel, *(need.replace(">=", "==", 1) for need in needs))
+    assert environment.smoke() == "samebits works without torch\n"
+    environment.borrow_torch()
+    (tmp_path / "k.py").write_text("import torch\ndef inputs(): return (torch.ones(3),)\ndef f(x): return x[7]\n")
+    assert "IndexError" in run(environment.samebits, "kernel", "k.py:f", status=1, cwd=tmp_path).stdout
