@@ -25,7 +25,6 @@ class Tree:
     """The files of a revision, or the working tree itself."""
 
     name: str
-    commit: str | None
     root: str
     top: str  # the root of the working tree
     tracked: frozenset[str]
@@ -53,7 +52,7 @@ def open_revisions(text: str, directory: str, needed: Iterable[str]) -> Iterator
         if new is not None:
             yield first, _export(*new, top, os.path.join(scratch, "new"), inside)
         else:
-            yield first, Tree("the working tree", None, top, top, frozenset(_paths(_git(top, "ls-files", "-z"))))
+            yield first, Tree("the working tree", top, top, frozenset(_paths(_git(top, "ls-files", "-z"))))
 
 
 def _commits(text: str, top: str) -> tuple[tuple[str, str], tuple[str, str] | None]:
@@ -96,7 +95,7 @@ def _export(name: str, commit: str, top: str, folder: str, needed: list[str]) ->
     _git(top, "read-tree", "--no-sparse-checkout", commit, index=f"{index}-old")
     wanted = "".join(f"{path}\0" for path in changed if path in modes)
     _git(top, "checkout-index", "-f", f"--prefix={root}/", "-z", "--stdin", index=f"{index}-old", given=wanted)
-    return Tree(name, commit, root, top, frozenset(modes), changed)
+    return Tree(name, root, top, frozenset(modes), changed)
 
 
 def _among_neighbours(top: str, folder: str) -> str:

@@ -68,7 +68,7 @@ def compare_with_record(baseline: Baseline, excerpt: Excerpt, run: Run, wanted_s
     )
     if found:
         summary = f"The run differs from {baseline.path} {where_in_words(found[0].step, offset)}."
-        finding = _explained(baseline, found, offset, len(run.trainers))
+        finding = _explained(found, offset, len(run.trainers))
         apart = None if offset or steps == found[0].step else drift(found[0].pair, [(0, {}), (0, {})])
         names = baseline.path, "this run"
         pictures = pictures_of_runs(excerpt.trainers, run.trainers, found, names, edited=True, offset=offset)
@@ -92,7 +92,7 @@ def joining_notes(baseline: Baseline, offset: int) -> list[str]:
     return [f"{note}{offset} were not checked."] if offset else []
 
 
-def _explained(baseline: Baseline, found: Sequence[Difference], offset: int, trainers: int) -> Finding:
+def _explained(found: Sequence[Difference], offset: int, trainers: int) -> Finding:
     first = found[0]
     before, now = (record.platform for record in first.pair)
     if offset and before and now:  # it takes other arguments to resume
