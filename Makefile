@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -n 3 --dist worksteal
 # Without bytecode, each import of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench docs quick-install
+.PHONY: demo test test-all fuzz lint bench docs quick-install
 
 demo: .venv/installed
 	$(BIN)/samebits demo
@@ -18,6 +18,11 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(PYTEST)
+
+# Seconds of processor time for each parser.
+SAMEBITS_FUZZ_SECONDS ?= 60
+fuzz: .venv/installed-dev
+	SAMEBITS_FUZZ_SECONDS=$(SAMEBITS_FUZZ_SECONDS) $(BIN)/pytest --capture=no --timeout=0 tests/fuzz
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
