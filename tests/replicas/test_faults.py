@@ -238,6 +238,12 @@ def test_fault(tmp_path, name):
     (finding,) = report.findings
     assert (finding.cause, finding.step, finding.ranks) == (fault.cause, fault.step, fault.ranks), finding
     assert fault.words in finding.summary
+    if spread := report.pictures.divergence:
+        column = spread.steps.index(fault.step)
+        assert not any(row.cells[:column].strip("=.") for row in (*spread.layers, *spread.ranks))
+        odd = tuple(rank for rank, row in enumerate(spread.ranks) if row.cells[column] == "+")
+        assert odd and (fault.world == 2 or odd == (fault.ranks or odd))
+    assert spread or name in ("skipped last step", "update on one rank only", "flip just after local SGD's averaging")
     assert lines["here"] in [location.line for location in finding.locations[: 3 if "wrapped" in fault.words else 2]], (
         finding
     )

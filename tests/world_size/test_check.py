@@ -113,6 +113,8 @@ def test_it_says_what_differs(tmp_path, name):
     report, lines = check_script(tmp_path, body)
     assert (report["verdict"], report["findings"][0]["step"]) == ("different", 1)
     assert [finding["cause"] for finding in report["findings"]] == causes
+    spread = report["pictures"]["divergence"]
+    assert spread["losses"] and any(row["cells"][spread["steps"].index(1)] in "+#" for row in spread["layers"])
     for finding in report["findings"]:
         assert not (finding["fix"] and finding["fix"]["proved"])
         if finding["cause"] in lines:

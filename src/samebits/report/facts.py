@@ -99,7 +99,8 @@ def fix_facts(finding: Finding) -> list[tuple[str, str]]:
     fix = finding.fix
     cost = None
     if fix is not None and fix.cost is not None:
-        cost = f"{fix.cost:.2f}x the step time" + (", which is within the noise." if fix.cost_within_noise else ".")
+        ratio = f"{fix.cost:.2f}x the step time"
+        cost = f"Within the noise of these runs ({ratio})." if fix.cost_within_noise else f"{ratio}."
     facts = {"Fix": fix and fix.summary, "Cost": cost, "Next": finding.advice}
     return [(label, text) for label, text in facts.items() if text]
 

@@ -28,6 +28,8 @@ def pictures_of_replicas(suspect: Suspect, comparison: Comparison, records: Sequ
         for slots in steps[0 if is_initial else point.turn + 1 :][:1]:
             if not differ(slots.get(slot, {})):
                 slots[slot] = values
+    if comparison.averaged_at or not all(steps[1:]):  # weights that train apart are compared only now and then
+        return Pictures()
     trainers = [RecordedTrainers(_pair(steps, rank, usual), rank) for rank in suspect.timeline.replicas]
     divergence = divergence_of(trainers, 0 if suspect.parting.is_initial else suspect.step, ("", ""))
     odd = odd if divergence.rank in (None, usual) else divergence.rank or 0
