@@ -12,6 +12,7 @@ from typing import Literal
 import msgspec
 
 from ..model.errors import UsageError
+from ..model.files import decode_text
 from .text.patterns import Pattern
 
 if sys.version_info >= (3, 11):
@@ -119,7 +120,7 @@ def _read_site_file(path: str) -> _File:
             data = opened.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise UsageError(f"the signatures in {path} are larger than 1 MiB")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        text = decode_text(data)
         file = msgspec.convert(tomllib.loads(text), _File)
     except OSError as error:
         raise UsageError(f"cannot read the signatures in {path}: {error.strerror}") from None
