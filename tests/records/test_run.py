@@ -74,7 +74,9 @@ def test_a_gan_has_the_fingerprints_of_a_check_in_ten_bytes_each(tmp_path):
         assert {s: v for s, v in ours.by_slot().items() if s.name != "numpy"}.items() <= theirs.by_slot().items()
         assert ours.slots == theirs.slots
     assert record.platform.signature and record.exit == ""
-    assert (tmp_path / "run.rec").stat().st_size <= 10 * sum(len(step.slots) - 6 for step in record.steps)
+    # Without xdist, the job is forked from pytest itself, whose files then count as the program's.
+    listing = sum(len(f'"{name}":"{digest}",') for name, digest in record.platform.program.sources.items())
+    assert (tmp_path / "run.rec").stat().st_size - listing <= 10 * sum(len(step.slots) - 6 for step in record.steps)
 
 
 def test_a_killed_job_keeps_its_whole_steps(tmp_path):
