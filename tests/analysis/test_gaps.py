@@ -22,3 +22,16 @@ def test_a_hang_is_placed_in_the_users_file_even_in_a_folder_named_probe():
     stack = (("/job/.samebits/probe/probe/steps.py", 9), ("/job/probe/linear.py", 4), ("/job/train.py", 7))
     run = Run("run 1", Plan(("train",), "/job", "/job/.samebits", "/", 20), Ending.IDLE, None, (), stack=stack)
     assert [(place.file, place.line) for place in gap_in(run).locations] == [("probe/linear.py", 4)]
+
+
+@pytest.mark.parametrize("rank", ["", "[rank1]: "])
+def test_a_traceback_is_shown_without_the_probes_wrappers_unless_one_raised(rank):
+    def shown(*files):
+        frames = [line for file in files for line in (f'  File "{file}", line 1, in f', f"    call_in('{file}')")]
+        output = tuple(rank + line for line in (*frames, "KeyError: 1"))
+        run = Run("run 1", Plan(("train",), "/job", "/job/.samebits", "/", 20), Ending.EXITED, 1, (), output=output)
+        return [line.removeprefix(rank) for line in gap_in(run).output]
+
+    ours = "/job/.samebits/probe/intercept/patching.py"
+    assert shown("train.py", ours, ours, "serialization.py") == shown("train.py", "serialization.py")
+    assert shown("train.py", ours)[2:] == [f'  File "{ours}", line 1, in f', f"    call_in('{ours}')", "KeyError: 1"]

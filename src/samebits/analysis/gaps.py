@@ -35,6 +35,7 @@ _WAY_IN = (
 )
 _FREE_SPACE = "Free some space, or put the store on another disk with --store DIR."
 _RANK_ERROR = re.compile(r"\[rank\d+\]: [\w.]*(Error|Exception)\b")
+_FRAME = re.compile(r'(?:\[rank\d+\]: )?  (?:File "(.*)", line \d+|  )')
 _NOT_THE_USERS = re.compile(r"-packages/|/lib/python3[^/]*/|^<|/samebits/probe/")
 
 
@@ -99,10 +100,10 @@ def _failure(run: Run, name: str, when: str) -> Finding | None:
         )
     if run.status is not None and run.status > 0:
         summary = f"{name} failed with exit status {run.status} {when}."
-        return Finding("crash", summary, advice=advice, output=_telling_lines(run.output))
+        return Finding("crash", summary, advice=advice, output=_telling_lines(run))
     number = -(run.status or -signal.SIGKILL)
     summary = f"{name} was ended by signal {number} ({signal.strsignal(number)}) {when}."
-    return Finding(cause_of_status(-number)[0], summary, advice=advice, output=_telling_lines(run.output))
+    return Finding(cause_of_status(-number)[0], summary, advice=advice, output=_telling_lines(run))
 
 
 def _stall(run: Run, name: str, when: str) -> Finding | None:
@@ -148,7 +149,7 @@ def _missing_steps(run: Run, name: str) -> Finding | None:
         if record.last_step < run.plan.steps and (record.path in run.cut_short or not _ended_well(record)):
             how = record.exit or "was cut off"
             summary = f"In {run.name}, rank {record.rank} {how} after step {record.last_step}."
-            return Finding("crash", summary, ranks=(record.rank,), output=_telling_lines(run.output))
+            return Finding("crash", summary, ranks=(record.rank,), output=_telling_lines(run))
     return None
 
 
@@ -161,9 +162,27 @@ def _ended_well(record: Record) -> bool:
     return record.exit == "" or (record.exit is None and record.trainer is not None and record.trainer.in_pool)
 
 
-def _telling_lines(output: Sequence[str]) -> tuple[str, ...]:
+def _telling_lines(run: Run) -> tuple[str, ...]:
     """The end of the output; but not other ranks' echoes of a failure, nor a launcher's long report of it."""
+    output = _without_our_frames(run.output, os.path.join(run.plan.store, "probe", ""))
     after_first_error = (i + 1 for i, line in enumerate(output) if _RANK_ERROR.match(line))
     launcher_report = (i for i, line in enumerate(output) if "torch/distributed/elastic/" in line)
     end = next(after_first_error, 0) or next(launcher_report, 0) or len(output)
     return tuple(output[:end][-_OUTPUT_LINES:])
+
+
+def _without_our_frames(output: Sequence[str], probe: str) -> list[str]:
+    """Wrappers that only passed the call on would seem to be at fault. An innermost frame of ours may be, and stays."""
+    kept: list[str] = []
+    ours: list[str] = []
+    for line in output:
+        frame = _FRAME.match(line)
+        if frame and frame[1]:
+            ours = [line] if frame[1].startswith(probe) else []
+            kept += [] if ours else [line]
+        elif frame and ours:
+            ours.append(line)
+        else:
+            kept += [*ours, line]
+            ours = []
+    return kept + ours
