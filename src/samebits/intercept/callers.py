@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -17,6 +19,8 @@ _WRAPPERS = (
     *("probe.resume", "probe.sources", "probe.timing", "probe.tracing.tracer"),
 )
 _MAX_LINES = 4
+# The script that an installer writes for an entry point.
+_ENTRY_POINT = re.compile(rb"\nfrom (\w+)[\w.]* import (\w+)\s+if __name__ == .* sys\.exit\(\2[\w.]*\(\)\)", re.S)
 # By the beginnings of their modules' names. The first that fits counts: the Transformers trainer runs on Accelerate.
 _FRAMEWORKS = {
     "samebits": ("samebits.checkpoint.checkpointer",),
@@ -46,7 +50,7 @@ def _kind_of(file: str) -> int:
     if any(_is_within(package, file) for package in _OUR_PACKAGES):
         return OURS
     if "site-packages" + os.sep in file or "dist-packages" + os.sep in file:
-        return USER if _top_package(file) == _top_package(main) else LIBRARY  # python -m of an installed project
+        return USER if _top_package(file) == _installed_program(main) else LIBRARY
     return PYTHON if file.startswith(_STANDARD_LIBRARY) else USER
 
 
@@ -57,6 +61,19 @@ def _is_within(package: str, file: str) -> bool:
 
 def _top_package(file: str) -> str:
     return file.rpartition("-packages" + os.sep)[2].partition(os.sep)[0]
+
+
+@functools.cache
+def _installed_program(main: str) -> str:
+    """The package that is being run, with python -m or by its own command. Its code is the user's."""
+    if main.endswith((".py", ".pyc")):
+        return _top_package(main)
+    try:
+        with open(main, "rb") as script:
+            found = _ENTRY_POINT.search(script.read(2048))
+    except OSError:
+        return ""
+    return found[1].decode() if found else ""
 
 
 def caller(beyond: int = OURS, through: tuple[str, ...] = ()) -> FrameType | None:
