@@ -77,9 +77,9 @@ def forking(main=run_job):
         yield
 
 
-def forked_check(folder, *arguments, steps=20, quiet=True, **fields):
+def forked_check(folder, *arguments, script="train.py", steps=20, quiet=True, **fields):
     """The JSON report on `python train.py ARGUMENTS`."""
-    request = Request([sys.executable, "train.py", *arguments], steps, 2, **fields)
+    request = Request([sys.executable, script, *arguments], steps, 2, **fields)
     with forking():
         report = run_check(request, Store(Path(".samebits"), Path(folder)), ErrorStreamProgress(quiet))
     return json.loads(report.to_json())

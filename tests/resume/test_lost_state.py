@@ -131,6 +131,9 @@ def test_lost_state_is_named_and_proved(tmp_path, name):
     assert (finding["state"]["object"], finding["state"]["checkpoint"]) == (holder, 4)
     assert set(keys) <= set(finding["state"]["keys"])
     assert finding["fix"]["proved"]
+    spread = report["pictures"]["divergence"]
+    assert min(len(row["cells"].rstrip("#+")) for row in spread["layers"][1:]) <= spread["steps"].index(step)
+    assert not any(row["cells"][: spread["steps"].index(step)].strip("=.") for row in spread["layers"][1:])
     assert finding["advice"].startswith("Save and resume with samebits.Checkpointer")
     assert finding["marks"] == ["seeds" if "global" in holder else "made", "saves", "loads"]
     assert not list(tmp_path.glob(".samebits/checks/*/*/records/state"))
@@ -219,3 +222,88 @@ def test_what_is_lost_to_no_effect_yet_is_noted(tmp_path):
     assert report["verdict"] == "same"
     for words in ("last_epoch is 0, not 4", "epoch is 0, not 1", "`average` is shaped like the weights"):
         assert any(words in note for note in report["notes"])
+
+
+EPOCHS = """
+class Noisy(TensorDataset):
+    def __getitem__(self, index): return data[index] + torch.rand(())
+workers = dict(num_workers=1, persistent_workers=True, multiprocessing_context='fork')
+loader = {loader}
+state = load()
+{after_load}
+for epoch in range(state["step"], 2):
+    for batch in loader: update(model(batch))
+    save(epoch + 1, generator=torch.get_rng_state())
+"""
+RESTORE = "if state['step']: torch.set_rng_state(state['generator'])"
+LOADERS = {
+    "persistent": ("DataLoader(Noisy(data), 4, True, **workers)", "", {"torch's", "Pers"}),
+    "in order": ("DataLoader(Noisy(data), 4, **workers)", RESTORE, {"Pers"}),
+}
+
+
+@pytest.mark.parametrize("name", slow_but({"persistent"}, LOADERS))
+def test_the_advice_names_what_this_loader_depends_on(tmp_path, name):
+    loader, after_load, expected = LOADERS[name]
+    (finding,) = resume(tmp_path, EPOCHS.format(loader=loader, after_load=after_load))["findings"]
+    assert (finding["cause"], finding["fix"]["proved"]) == ("state-data", True)
+    assert {word for word in ("torch's", "Pers", "set_epoch", "loader's gen") if word in finding["advice"]} == expected
+
+
+def test_state_in_a_module_is_found_beside_a_large_registry(tmp_path):
+    write(
+        tmp_path / "zoo.py",
+        "import random, types\n"
+        "def family(): return [types.SimpleNamespace(sizes=types.SimpleNamespace()) for _ in range(200)]\n"
+        "MODELS = {name: family() for name in map(str, range(200))}\n"
+        "STATE = types.SimpleNamespace(streams={'a': types.SimpleNamespace(noise=random.Random(1))})\n",
+    )
+    source = loop("update(model(data[step]) * zoo.STATE.streams['a'].noise.random())", before="import zoo")
+    (finding,) = resume(tmp_path, source)["findings"]
+    assert (finding["cause"], finding["fix"]["proved"]) == ("state-rng", True)
+
+
+ENTRY_POINT = """\
+import sys
+from trainer.loop import main
+if __name__ == '__main__':
+    sys.argv[0] = sys.argv[0].removesuffix('.exe')
+    sys.exit(main())
+"""
+
+
+def test_a_project_that_is_run_by_its_installed_command_is_the_users_code(tmp_path):
+    body = loop("factor += 1; update(model(data[step]) * factor)", before="factor = 0")
+    write(tmp_path / "site-packages/trainer/loop.py", SETUP, "def main():\n" + textwrap.indent(body, "    "))
+    write(tmp_path / "trainer", "import sys; sys.path.insert(0, 'site-packages')\n", ENTRY_POINT)
+    (finding,) = forked_check(tmp_path, "{out}", guarantee="resume", script="trainer")["findings"]
+    assert (finding["state"]["keys"], finding["fix"]["proved"]) == (["factor"], True)
+    assert finding["locations"][0]["file"].endswith("trainer/loop.py")
+
+
+def test_an_evaluation_with_gradients_on_and_a_skip_that_is_never_reset(tmp_path):
+    source = """
+    class Drawn:
+        def __len__(self): return 4
+        def __getitem__(self, index):
+            if not index: random.seed(1)
+            return data[index] * random.random()
+    def forward(batch):
+        return model(batch)
+    def train():
+        loader, held_out, skip = DataLoader(Drawn()), DataLoader(Drawn()), load()["step"]  # made
+        for epoch in range(2):
+            for index, batch in enumerate(loader):
+                if index < skip: continue
+                update(forward(batch))
+                if (epoch, index) == (0, 1):
+                    score = sum(forward(batch).sum().item() for batch in held_out)
+                    save(index + 1)
+    train()
+    """
+    findings = resume(tmp_path, source)["findings"]
+    assert [(f["cause"], f["step"], f["fix"]["proved"]) for f in findings] == [
+        ("state-rng", 3, True),
+        ("state-data", 5, True),
+    ]
+    assert (findings[1]["state"]["keys"], "only once" in findings[1]["advice"]) == (["skip"], True)

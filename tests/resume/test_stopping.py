@@ -7,6 +7,13 @@ import pytest
 from command_line import TORCHRUN, check, snapshot, start_check, wait_until, write
 from forked_job import forked_check
 
+from samebits.analysis.gaps import gap_in
+from samebits.analysis.resume.checkpoints import Checkpoint, Moment
+from samebits.analysis.resume.losses import Resumption
+from samebits.analysis.resume.refusals import why_not_resumed
+from samebits.model.plan import Plan
+from samebits.model.runs import Ending, Run
+
 RESUME = ["--guarantee", "resume"]
 SCRIPT = """
 import json, os, pickle, sys, threading, torch
@@ -139,6 +146,15 @@ def test_a_resume_that_fails_shows_its_error(tmp_path):
     report = resume(tmp_path)
     assert (report["verdict"], report["findings"][0]["cause"]) == ("inconclusive", "crash")
     assert "TypeError" in report["findings"][0]["output"][-1]
+
+
+def test_a_resume_that_loops_for_ever_is_told_where_to_look():
+    plan = Plan(("train",), "/job", "/job/.samebits", "/", 20)
+    run = Run("resumed run 1", plan, Ending.TIMED_OUT, None, (), stack=(("/job/train.py", 30),))
+    saved = Checkpoint(4, 4, Moment.EPOCH_END, (("/job/train.py", 40),), None, (), False, False, 2)
+    finding = why_not_resumed(run, gap_in(run), None, Resumption(saved, (("/job/train.py", 20),), None, "/job"), True)
+    assert [place.line for place in finding.locations] == [30, 40, 20]
+    assert "how the loop finds its first epoch" in finding.advice
 
 
 def test_a_job_that_fails_rerun_is_told_that_first(tmp_path):

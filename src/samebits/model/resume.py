@@ -8,6 +8,7 @@ from typing import Any
 
 from .sources import Place
 
+OUTER = " < "
 KEPT_STATE = "state"  # a folder among the records of a run
 
 
@@ -54,7 +55,7 @@ class Passage:
 class Arrival:
     """The first call of a model from one place; or, without a `site`, the backward pass."""
 
-    site: str
+    site: str  # the model and its caller, then after each OUTER a line of the user's that is further out
     lines: tuple[Passage, ...]  # what the user's frames that are still on the stack ran before
     epoch: Passage | None = None  # of the loader that delivered last, if it began on the way
     fetched: tuple[tuple[str, int], ...] = ()  # by each loader in its current epoch
@@ -107,6 +108,15 @@ class Part(str, enum.Enum):
     POSITION = "position"  # in data that comes from no loader
 
 
+class Trait(str, enum.Enum):
+    """What a loader's epoch depends on."""
+
+    GLOBAL_SHUFFLE = "global shuffle"
+    OWN_GENERATOR = "own generator"
+    EPOCH_NUMBER = "epoch number"
+    PERSISTENT_WORKERS = "persistent workers"
+
+
 @dataclass(frozen=True)
 class Mismatch:
     """State that is not as it was in the uninterrupted run."""
@@ -119,8 +129,10 @@ class Mismatch:
     created: tuple[Place, ...] = ()
     restored: tuple[Place, ...] = ()  # where the script did set this generator's state
     is_fixed: bool = False  # a number that training had not changed, which may only say where a run begins
+    is_unchanged: bool = False  # likewise, but of any type
     is_tensor: bool = False  # or holds some
     is_blank: bool = False  # None or zeros, as what a model hands on from step to step is at first
+    traits: tuple[Trait, ...] = ()  # of a loader
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...model.resume import Mismatch, Part
+from ...model.resume import Mismatch, Part, Trait
 from .checkpoints import Checkpoint, Moment
 
 _STATE_DICT = "Save its state_dict() in the checkpoint, and call load_state_dict() on the very object that trains on."
@@ -10,11 +10,26 @@ _LOADER = (
     "Use torchdata's StatefulDataLoader and save its state_dict(). Or seed each epoch's order from the epoch's number, "
     "save the number of batches done, and skip those before you restore the generators."
 )
-_EPOCHS = (
-    "Something that the loader's batches depend on has not come back. Give sampler.set_epoch() and the dataset the "
-    "epoch's true number. Persistent workers keep generators that no checkpoint holds: seed those in each epoch."
+_EPOCHS = {
+    Trait.GLOBAL_SHUFFLE: (
+        "The loader shuffles with torch's global generator, so save torch.get_rng_state(), and call "
+        "torch.set_rng_state() just before the epoch begins."
+    ),
+    Trait.OWN_GENERATOR: "Save the state of the loader's generator, or seed it from the epoch's number.",
+    Trait.EPOCH_NUMBER: "Give set_epoch() the epoch's true number.",
+    Trait.PERSISTENT_WORKERS: (
+        "Persistent workers keep generators that no checkpoint holds, and new ones take a seed from the main process: "
+        "set persistent_workers=False."
+    ),
+}
+_DATASET = (
+    "Save what the dataset and the sampler keep from one epoch to the next, or derive it from the epoch's number."
 )
 _OWN = "Save it in the checkpoint, and set it again on resuming."
+_SET_BY_RESUMING = (
+    "Training does not change it, so it is the start of a resumed run that gives it another value. If it says where to "
+    "go on, apply it only once, as by resetting it after the first epoch. Otherwise save it, and set it again."
+)
 _PLAIN = {
     Part.WEIGHTS: "Save this module's state_dict(), and load all of it, with strict=True.",
     Part.BUFFERS: "Save and load this module's state_dict(). A buffer is in that unless it has persistent=False.",
@@ -123,6 +138,8 @@ SAVE_SOONER = (
 
 def advice_for(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
     """A framework's loop has a way of its own to resume, which a Checkpointer would not be part of."""
+    if mismatch.is_fixed:
+        return _SET_BY_RESUMING
     give = _TO_GIVE[mismatch.part]
     if mismatch.part is Part.GENERATOR and mismatch.holder.partition(" ")[0] in _GENERATORS:
         give = ""
@@ -142,7 +159,7 @@ def _by_hand(mismatch: Mismatch, cause: str, checkpoint: Checkpoint) -> str:
     if "rounded" in mismatch.detail:
         return "Save it in the dtype that it is trained in."
     if mismatch.part is Part.BATCHES and checkpoint.moment is Moment.EPOCH_END:
-        return _EPOCHS
+        return " ".join(_EPOCHS[trait] for trait in mismatch.traits) or _DATASET
     if mismatch.part is not Part.GENERATOR:
         return _PLAIN[mismatch.part]
     if mismatch.restored:

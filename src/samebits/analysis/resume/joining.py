@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...model.records import Kind, Record, Slot, Step
-from ...model.resume import Act, Approach, Arrival, Happening, Passage, Rendezvous
+from ...model.resume import OUTER, Act, Approach, Arrival, Happening, Passage, Rendezvous
 from ..compare import Difference, Pair, first_difference, pair_trainers
 from .checkpoints import Checkpoint
 
@@ -149,9 +149,8 @@ def step_with_first_batch(through: Record, resumed: Record, offset: int) -> int 
 
 def rendezvous_of(ours: Approach, theirs: Approach) -> tuple[Rendezvous, Rendezvous]:
     """The first call of a model that both make, and the first line from which both go the same way to it."""
-    by_site = {arrival.site: arrival for arrival in ours.arrivals}
-    other = next(arrival for arrival in theirs.arrivals if arrival.site in by_site)
-    own = by_site[other.site]
+    other = next(arrival for arrival in theirs.arrivals if any(_likeness(own, arrival) for own in ours.arrivals))
+    own = max(ours.arrivals, key=lambda arrival: _likeness(arrival, other))
     lines: tuple[Passage | None, Passage | None] = None, None
     for pair in zip(reversed(own.lines), reversed(other.lines), strict=False):
         if (pair[0].name, pair[0].line) != (pair[1].name, pair[1].line):
@@ -163,3 +162,9 @@ def rendezvous_of(ours: Approach, theirs: Approach) -> tuple[Rendezvous, Rendezv
         return Rendezvous(arrival.site, line, arrival.epoch if has_epoch else None, arrival.fetched)
 
     return as_reached(own, lines[0]), as_reached(other, lines[1])
+
+
+def _likeness(ours: Arrival, theirs: Arrival) -> int:
+    """Outer lines tell training from an evaluation, but need not agree: a resumed run may call fit() elsewhere."""
+    pairs = zip(ours.site.split(OUTER), theirs.site.split(OUTER), strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))

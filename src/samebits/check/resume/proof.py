@@ -86,17 +86,21 @@ class Proof:
         rest = [m for m in by_part if m.remedy not in (*usual, *self._idle, *_DATA)]
         rest.sort(key=lambda m: (m.part is Part.GRADIENTS, ", not " in m.detail))
         own = [m.remedy for m in rest if not m.is_fixed]
+        # What training has not changed may do harm, as the loaded checkpoint's own dict does.
+        changed = [m.remedy for m in rest if not m.is_unchanged]
         data = [Part.BATCHES.value] * (Part.BATCHES.value in self._mismatches)
         if self._behind:
             self._note(Mismatch(Part.POSITION.value, Part.POSITION, "the data"), self._trials.through.lead.rank)
             data.append(Part.POSITION.value)
         yield [*usual, *own]
+        yield [*usual, *changed]
         for remedy in data:
             yield [remedy, *usual]
             yield [remedy, *usual, *own]
+            yield [remedy, *usual, *changed]
         # One of these may do harm where another cures, as the number of the first epoch does.
         for fixed in [m.remedy for m in rest if m.is_fixed][:_FIXED_ONES]:
-            yield [fixed, *usual, *own]
+            yield [fixed, *usual, *changed]
 
     def _unused_generators(self) -> list[str]:
         """Global ones from which no rank draws after the checkpoint."""

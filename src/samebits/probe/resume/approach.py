@@ -16,7 +16,7 @@ import torch
 
 from ... import torch_private
 from ...intercept.callers import TORCH, USER, kinds, stack
-from ...model.resume import Approach, Arrival, Note, Passage
+from ...model.resume import OUTER, Approach, Arrival, Note, Passage
 from .gauges import Gauges
 from .loaders import Loaders
 from .log import Log
@@ -78,9 +78,10 @@ class Follower:
             return
         if next(frame.f_locals["self"].parameters(), None) is None:  # a transform, or a loss
             return
-        # Within a framework, the user's nearest line is a call such as fit(), which a resumed run may make elsewhere.
         nearest = next(caller for caller in callers if kinds[caller.f_code.co_filename] > TORCH)
-        site = f"{type(frame.f_locals['self']).__name__} {_file(nearest)}:{nearest.f_lineno}"
+        outer = (caller for caller in stack(nearest) if caller is nearest or kinds[caller.f_code.co_filename] == USER)
+        places = OUTER.join(f"{_file(caller)}:{caller.f_lineno}" for caller in outer)
+        site = f"{type(frame.f_locals['self']).__name__} {places}"
         if len(self._arrivals) < _MAX_ARRIVALS:
             self._arrive(site)
         self.on_model(site, frame)

@@ -123,8 +123,8 @@ class Mender:
             epochs = [epoch for epoch in self._loaders.current.values() if epoch.fetched]
             self._batches.meet(epochs)
             if epochs and not self._plan.keeps:
-                lines = (self._loaders.last or epochs[0]).lines
-                self._report([Mismatch(Part.BATCHES.value, Part.BATCHES, words.BATCHES, created=lines)])
+                epoch, part = self._loaders.last or epochs[0], Part.BATCHES
+                self._report([Mismatch(part.value, part, words.BATCHES, created=epoch.lines, traits=epoch.traits)])
 
     # State
 

@@ -51,6 +51,7 @@ def mismatch_of(
         _made_at(pieces[0], roots, origins),
         origins.restored.get(holder.name, ()) if isinstance(holder, GlobalGenerator) else (),
         is_fixed=(piece.part, piece.key) in kept.fixed and isinstance(theirs, int | float | None),
+        is_unchanged=(piece.part, piece.key) in kept.fixed,
         is_tensor=is_tensor,
         is_blank=is_tensor and not any(tensor.count_nonzero() for tensor in own_tensors),
     )

@@ -27,6 +27,7 @@ Path = tuple[Any, ...]  # a root's name, then names and keys
 _MAX_OBJECTS = 30_000
 _MAX_DEPTH = 8
 _MAX_CHILDREN = 200
+_MAX_IN_TABLE = 12  # objects in a module's container; with more it is a registry, as of models or configurations
 _LEAVES = (type, types.FunctionType, types.MethodType, logging.Logger, logging.Handler, types.FrameType)
 
 
@@ -62,6 +63,8 @@ def walk(roots: Mapping[str, Any]) -> list[Found]:
         waiting = deque(start for start in starts if start.in_library == in_library)
         while waiting and len(found) < _MAX_OBJECTS:
             found.append(here := waiting.popleft())
+            if isinstance(roots[here.path[0]], types.ModuleType) and _is_registry(here.holder):
+                continue
             for key, child in _children(here.holder).items() if len(here.path) <= _MAX_DEPTH else ():
                 if id(child) not in seen:
                     seen.add(id(child))
@@ -81,6 +84,11 @@ def resolve(roots: Mapping[str, Any], path: Path) -> Any:
 def owned_by(holders: Iterable[object]) -> set[int]:
     """The ids and addresses of the tensors of models and optimizers."""
     return {key for holder in holders for tensor in owned_tensors(holder) for key in (id(tensor), address_of(tensor))}
+
+
+def _is_registry(holder: object) -> bool:
+    """A large project has thousands of objects in these, and going through them takes seconds."""
+    return isinstance(holder, dict | list | tuple) and len(holder) > _MAX_IN_TABLE
 
 
 def _is_librarys(root: object) -> bool:

@@ -56,6 +56,7 @@ def for_change(piece: Piece, theirs: Any) -> str:
                 if not _differ(here, there.to(dtype).to(here.dtype)):
                     return f"the values are rounded to {str(dtype).removeprefix('torch.')}"
         here, there = (v.item() if isinstance(v, torch.Tensor) and v.numel() == 1 else v for v in (here, there))
+        here, there = (float(v) if isinstance(v, float) else v for v in (here, there))  # NumPy's has a longer repr
         if isinstance(here, _NUMBERS) and piece.part is not Part.OPTIMIZER:
             return f"{piece.key} is {here!r}" + (f", not {there!r}" if isinstance(there, _NUMBERS) else "")
     return ""
