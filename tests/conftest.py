@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, as it is imported
 
 # Most of the tests' time goes into starting Pythons that import torch.
-QUICK_PYTHON = str(Path(__file__).with_name("quick_python"))
+QUICK_PYTHON = str(Path(__file__).parent / "support" / "quick_python")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [QUICK_PYTHON, os.environ.get("PYTHONPATH")]))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads spin as they start

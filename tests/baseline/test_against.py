@@ -5,7 +5,8 @@ import sys
 from dataclasses import replace
 
 import pytest
-from programs import check, write_program
+from forked import write_program
+from programs import check
 
 from samebits.cli.guarantees import asked_guarantee
 from samebits.cli.settings import Settings

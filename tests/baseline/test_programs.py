@@ -7,7 +7,8 @@ import sys
 import command_line
 import pytest
 import torch
-from programs import check, write_program
+from forked import write_program
+from programs import check
 
 from samebits.model.errors import UsageError
 

@@ -172,7 +172,7 @@ def test_a_folder_that_has_lost_all_its_files_is_not_passed_over_in_silence(tmp_
 
 @pytest.mark.parametrize(("kills", "damages"), [("4", "4"), pytest.param("8", "12", marks=pytest.mark.slow)])
 def test_a_short_stress_of_kills_and_damage(kills, damages):
-    script = Path(__file__).parents[1] / "stress_checkpoints.py"
+    script = Path(__file__).parents[1] / "support" / "stress_checkpoints.py"
     result = subprocess.run([sys.executable, script, kills, damages, "1"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert f"kills: {kills}" in result.stdout and f"damages: {damages}" in result.stdout

@@ -14,7 +14,7 @@ import textwrap
 import pytest
 import torch
 from command_line import LOOP, SAMEBITS, TORCHRUN, samebits, wait_until, write
-from forked import _CONTEXT, PRELUDE, run_script
+from forked import PRELUDE, exit_code, run_script
 
 from samebits import fingerprint
 from samebits.fingerprints.quick import ordinary_fingerprints
@@ -60,10 +60,7 @@ def recorded(folder, source, steps=0):
     """The exit status of a script that is recorded in run.rec, in a forked process."""
     script = write(folder / "job.py", ATTACH, PRELUDE, source)
     job = RealJob(str(folder / "run.rec"), "launch", steps)
-    process = _CONTEXT.Process(target=runpy.run_path, args=(str(script), {"job": job, "folder": folder}))
-    process.start()
-    process.join()
-    return process.exitcode
+    return exit_code(runpy.run_path, str(script), {"job": job, "folder": folder})
 
 
 def test_a_gan_has_the_fingerprints_of_a_check_in_ten_bytes_each(tmp_path):

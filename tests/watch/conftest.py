@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-ZYGOTE = str(Path(__file__).parents[1] / "zygote.py")
+ZYGOTE = str(Path(__file__).parents[1] / "support" / "zygote.py")
 
 
 @pytest.fixture(scope="session")

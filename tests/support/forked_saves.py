@@ -5,9 +5,9 @@ import runpy
 import sys
 from pathlib import Path
 
-from forked import _CONTEXT
+from forked import exit_code
 
-SCRIPT = str(Path(__file__).parent / "checkpoint" / "save_with_frameworks.py")
+SCRIPT = str(Path(__file__).parents[1] / "checkpoint" / "save_with_frameworks.py")
 
 
 def _save(function, folder):
@@ -17,7 +17,4 @@ def _save(function, folder):
 
 
 def save_in_fork(function, folder):
-    process = _CONTEXT.Process(target=_save, args=(function, str(folder)))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+    assert exit_code(_save, function, str(folder)) == 0

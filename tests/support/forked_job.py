@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
-from forked import _CONTEXT
+from forked import CONTEXT
 from forked_main import run_job
 
 from samebits.check.request import Request
@@ -28,7 +28,7 @@ class ForkedJob(Job):
 
     def __init__(self, plan, environment, locks, main=run_job):
         self.plan, self.news, self._readers, self._output_offset = plan, {}, {}, 0
-        self._process = _CONTEXT.Process(target=main, args=(plan,))
+        self._process = CONTEXT.Process(target=main, args=(plan,))
         self._process.start()
 
     has_keeper = True

@@ -13,13 +13,13 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
-import forked  # noqa: F401  it sets up the fork server
 import pytest
+from forked import CONTEXT, new_plan
 
 from samebits.check.replicas import check_replicas
 from samebits.check.request import Request
 from samebits.model.errors import StoppedError
-from samebits.model.plan import Plan, Variation
+from samebits.model.plan import Variation
 from samebits.model.runs import Ending, Run
 from samebits.runs.reading import RecordReader
 
@@ -69,10 +69,9 @@ def _run_path(rank, script, variables):
 
 def exit_codes(work, world, *arguments):
     """Of `work(rank, *arguments)` on each rank. Once one has failed, the others are killed."""
-    context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(work, f"{folder}/store", rank, world, *arguments) for rank in range(world)]
-        ranks = [context.Process(target=_as_rank, args=job) for job in jobs]
+        ranks = [CONTEXT.Process(target=_as_rank, args=job) for job in jobs]
         for process in ranks:
             process.start()
         try:
@@ -108,13 +107,9 @@ class ForkedLauncher:
 
     def launch(self, name, steps, variation, window=None, setup=None):
         self.launches += 1
-        here = str(self._script.parent)
-        folder = f"{here}/run-{len(list(self._script.parent.glob('run-*')))}"
-        plan = Plan((), here, here, folder, steps, window=window, notes_sharing=setup.notes_sharing)
-        os.makedirs(plan.records)
-        context = multiprocessing.get_context("forkserver")
+        plan = new_plan(self._script.parent, steps, window=window, notes_sharing=setup.notes_sharing)
         jobs = [(str(self._script), plan, rank, self._world, self.launches) for rank in range(self._world)]
-        ranks = [context.Process(target=_rank, args=job) for job in jobs]
+        ranks = [CONTEXT.Process(target=_rank, args=job) for job in jobs]
         for process in ranks:
             process.start()
         try:

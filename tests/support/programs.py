@@ -6,15 +6,13 @@ import multiprocessing
 import os
 import runpy
 import sys
-import textwrap
 from dataclasses import replace
 from unittest import mock
 
-import forked
 from click.testing import CliRunner
+from forked import exit_code, new_plan, write_program
 
 from samebits.cli.main import samebits
-from samebits.model.plan import Plan
 from samebits.model.runs import Ending, Run
 from samebits.runs.launch import Launcher
 from samebits.runs.reading import read_record
@@ -38,30 +36,16 @@ def _run(plan, environment, variables):
 
 
 def _launch(name, plan, environment, variables):
-    process = multiprocessing.get_context("forkserver").Process(target=_run, args=(plan, environment, variables))
-    process.start()
-    process.join()
+    status = exit_code(_run, plan, environment, variables)
     paths = sorted(os.path.join(plan.records, name) for name in os.listdir(plan.records) if name.endswith(".record"))
-    return Run(
-        name,
-        plan,
-        Ending.EXITED,
-        process.exitcode,
-        tuple(replace(read_record(path), imports_torch=True) for path in paths),
-    )
-
-
-def write_program(path, source):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(forked.PRELUDE + textwrap.dedent(source).lstrip("\n"))
+    records = tuple(replace(read_record(path), imports_torch=True) for path in paths)
+    return Run(name, plan, Ending.EXITED, status, records)
 
 
 def run_program(folder, source, *, signs=False, **variables):
     write_program(folder / "train.py", source)
-    run = folder / f"run-{len(list(folder.glob('run-*')))}"
-    plan = Plan(("python", "train.py"), str(folder), str(folder), str(run), 1000, signs=signs)
-    os.makedirs(plan.records)
-    made = _launch(run.name, plan, {}, variables)
+    plan = new_plan(folder, command=("python", "train.py"), signs=signs)
+    made = _launch(os.path.basename(plan.folder), plan, {}, variables)
     assert made.status == 0
     return made
 

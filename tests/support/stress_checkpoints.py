@@ -1,6 +1,6 @@
 """Kills saves and damages checkpoints at random, and requires each restore to give exactly a state that was saved.
 
-python tests/stress_checkpoints.py [kills] [damages] [seed]
+python tests/support/stress_checkpoints.py [kills] [damages] [seed]
 """
 
 import collections

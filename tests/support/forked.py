@@ -5,20 +5,44 @@ import os
 import runpy
 import sys
 import textwrap
+from pathlib import Path
 
 from samebits.model.plan import Plan
 from samebits.model.runs import Ending, Run
 from samebits.runs.reading import read_record
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("forkserver")
 # What the jobs would each import anew, which takes longer than most of them run. Importing installs no hook.
 _OURS = ["probe.hooks", "probe.start", "probe.work", "probe.signing.signature"]
 _OURS += ["probe.sources.watch", "probe.resume.watch", "probe.replicas.watch"]
 _OURS += ["check.session", "cli.main", "checkpoint.checkpointer", "parallel.data_parallel"]
 _LIBRARIES = ["waiting_threads", "torch", "torch._dynamo", "pytest"]
-_CONTEXT.set_forkserver_preload([*_LIBRARIES, *(f"samebits.{name}" for name in _OURS)])
+CONTEXT.set_forkserver_preload([*_LIBRARIES, *(f"samebits.{name}" for name in _OURS)])
 
 PRELUDE = "import torch; from torch import nn; torch.manual_seed(0)\n"
+
+
+def write_program(path, source):
+    """Its first line is line 2."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(PRELUDE + textwrap.dedent(source).lstrip("\n"))
+    return path
+
+
+def new_plan(folder, steps=1000, command=(), **fields):
+    """For the next run in this folder."""
+    run = folder / f"run-{len(list(folder.glob('run-*')))}"
+    plan = Plan(command, str(folder), str(folder), str(run), steps, **fields)
+    os.makedirs(plan.records)
+    return plan
+
+
+def exit_code(target, *arguments):
+    """Of a forked process that makes this call."""
+    process = CONTEXT.Process(target=target, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 def _run(script, plan, variables):
@@ -37,19 +61,12 @@ def _run(script, plan, variables):
 
 def run_script(folder, source, *, window=None, probed=True, whole=False, **variables):
     """The script's record, or the `whole` run. `variables` become its globals. Its first line is line 2."""
-    script = folder / "train.py"
-    script.write_text(PRELUDE + textwrap.dedent(source).lstrip("\n"))
-    run = folder / f"run-{len(list(folder.glob('run-*')))}"
-    plan = Plan((), str(folder), str(folder), str(run), 1000, window=window)
-    os.makedirs(plan.records)
-    process = _CONTEXT.Process(target=_run, args=(str(script), plan if probed else None, variables))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
-    records = [read_record(str(path)) for path in (run / "records").glob("*.record")]
+    script, plan = write_program(folder / "train.py", source), new_plan(folder, window=window)
+    assert exit_code(_run, str(script), plan if probed else None, variables) == 0
+    records = [read_record(str(path)) for path in Path(plan.records).glob("*.record")]
     assert not any(record.errors for record in records), records[0].errors
     if whole:
-        return Run(run.name, plan, Ending.EXITED, 0, tuple(records))
+        return Run(Path(plan.folder).name, plan, Ending.EXITED, 0, tuple(records))
     return records[0] if records else None
 
 
