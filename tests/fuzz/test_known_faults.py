@@ -123,3 +123,15 @@ def test_a_damaged_loss_and_vast_options_of_torchrun_do_not_end_a_watch():
     assert Losses().take([Stepped(1, 0, 0.0, 0, 0, 0, (0, 0), 0, 0, 0, loss="0..5")], 1) is None
     torchrun = Torchrun.find(["torchrun", "--nnodes", "9" * 5000, "--node-rank", "9" * 5000, "train.py"], {})
     assert (torchrun.nodes, torchrun.node_rank) == (1, None)
+
+
+def test_a_json_log_whose_host_is_no_text():
+    rows = (json.dumps({"MESSAGE": row, "_HOSTNAME": {}}) for row in made.raised(made.NO_MEMORY, 1).splitlines())
+    assert made.blame(made.diagnose(".", log="\n".join(rows))) == [("out-of-memory", [1], "fix-job")]
+
+
+def test_groups_of_a_sites_pattern_that_catch_something_else():
+    pattern = "(?P<pci>Fan) (?P<index>has) stopped"
+    write(Path("site"), f'[[signature]]\nname = "fan"\nlog = "nvidia-smi"\ncause = "throttling"\npattern = "{pattern}"')
+    (finding,) = made.diagnose(".", log="Fan has stopped\n", signatures=["site"]).findings
+    assert (finding.cause, finding.gpus) == ("throttling", ())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ else:
 
 _MAX_FILE_BYTES = 1 << 20
 _OURS = ("launchers", "errors", "peers", "kernel", "nvidia-smi", "xids")
+_FORMS = {
+    "pci": re.compile(r"[0-9a-fA-F]+(?::[0-9a-fA-F]+){0,2}|[0-9a-fA-F]+(?::[0-9a-fA-F]+){1,2}\.\w+"),
+    "index": re.compile(r"[0-9]+"),
+    "epoch": re.compile(r"[0-9]{1,10}(?:\.[0-9]*)?"),
+}
 
 Cause = Literal[
     "user-code", "environment", "out-of-memory", "hang", "crash", "killed", "cancelled", "time-limit", "storage",
@@ -61,6 +67,11 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename=
     @property
     def what_to_do(self) -> Action:
         return self.action or usual_action(self.cause)
+
+    def fields_in(self, line: bytes) -> dict[str, str]:
+        """Its named groups, but for those in which a site's pattern has caught something of another form."""
+        fields = Pattern.of(self.pattern).fields(line).items()
+        return {name: text for name, text in fields if name not in _FORMS or _FORMS[name].fullmatch(text)}
 
 
 class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

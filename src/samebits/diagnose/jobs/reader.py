@@ -10,7 +10,6 @@ from dataclasses import replace
 from ..catalogue import Catalogue, Signature
 from ..evidence import Gpu, cite, pci_address
 from ..text.clocks import time_in
-from ..text.patterns import Pattern
 from ..text.prefixes import Said, parse
 from ..text.scanning import Cue
 from ..text.windows import Line
@@ -46,7 +45,7 @@ class JobReader:
             return
         if role != "fact" and _SHELL_TRACE.match(said.body):
             return
-        fields = Pattern.of(signature.pattern).fields(line.data)
+        fields = signature.fields_in(line.data)
         if job := fields.get("job"):
             self.log.enter_job(job)
         if role == "fact":

@@ -17,7 +17,7 @@ from .series import MAX_SAMPLES, METRICS, NEWER_NAMES, Metrics
 MAX_QUERY_BYTES = 64 << 20
 _SCRAPED = re.compile(rb"(?m)^[ \t]*(?:# (?:HELP|TYPE) DCGM_|DCGM_\w+(?:\{.*\})? +[-+\dN])")
 _SAMPLE = re.compile(rb"\s*(\w+(?:\{.*\})?) +(\S+)(?: +(\d+(?:\.\d+)?))?\s*")
-_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
 _MILLISECONDS_FROM = 1e11
 
 

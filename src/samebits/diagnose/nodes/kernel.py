@@ -114,7 +114,7 @@ class KernelReader:
             self._add("device", said, event, {"pci": address, "pid": pid or ""})
 
     def _take(self, signature: Signature, line: Line) -> None:
-        said, fields = parse(line.data), Pattern.of(signature.pattern).fields(line.data)
+        said, fields = parse(line.data), signature.fields_in(line.data)
         (time, is_since_boot), role = _time_of(said), signature.role
         if role == "start":
             if "Linux version" in said.text:

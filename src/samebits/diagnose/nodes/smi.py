@@ -75,7 +75,7 @@ class SmiReader:
             self.gpus.add(self._gpu)
 
     def _take(self, signature: Signature, line: Line) -> None:
-        said, fields = parse(line.data), Pattern.of(signature.pattern).fields(line.data)
+        said, fields = parse(line.data), signature.fields_in(line.data)
         if signature.role == "harmless" or not _is_current(line, fields) or (not self.gpus and "Pending" in said.body):
             return
         gpus: tuple[Gpu, ...] = (self._gpu,) if self._gpu.pci and signature.cause != "environment" else ()

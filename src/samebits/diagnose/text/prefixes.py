@@ -80,4 +80,5 @@ def _from_json(text: str) -> Said | None:
     message = message.rstrip().rpartition("\r")[2]
     host, program, micro = (fields.get(key) for key in ("_HOSTNAME", "SYSLOG_IDENTIFIER", "__REALTIME_TIMESTAMP"))
     time = int(micro) / 1e6 if re.fullmatch(r"\d{16}", str(micro)) else time_in(str(fields.get("time")))
-    return Said(message, message, host=host and str(host), program=program and str(program), logged=time)
+    host, program = (value if isinstance(value, str) else None for value in (host, program))
+    return Said(message, message, host=host, program=program, logged=time)

@@ -64,7 +64,7 @@ class Account:
             *lines, rest = file.read().split(b"\n")
             self._read = file.tell() - len(rest)
             for line in lines:
-                with contextlib.suppress(ValueError, msgspec.ValidationError):  # a wild kernel can write anywhere
+                with contextlib.suppress(ValueError, RecursionError, msgspec.ValidationError):  # a wild kernel wrote it
                     self._add(msgspec.convert(json.loads(line), Event))
 
     def _add(self, event: Event) -> None:
