@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,7 +21,6 @@ from ..state import tensors_in
 from ..writer import Writer
 
 _OWN_TRAFFIC = ("torch.distributed.fsdp", "torch.nn.parallel", "torch.distributed.algorithms")
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 
 Reduced = tuple[tuple[int, ...], Lines]
 
@@ -59,8 +60,17 @@ def _is_in_forward(tensors: list[torch.Tensor]) -> bool:
     if torch_private.in_backward():  # gradients are reduced from hooks too
         return False
     for frame in stack():
-        if frame.f_code in (torch_private.MODULE_CALL_CODE, _FUNCTION_APPLY):
+        if frame.f_code is torch_private.MODULE_CALL_CODE or _is_forward_of_a_function(frame.f_code):
             return True
         if str(frame.f_globals.get("__name__")).startswith(_OWN_TRAFFIC):
             return False
     return any(tensor.grad_fn is not None for tensor in tensors)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_forward_of_a_function(code: CodeType) -> bool:
+    """`Function.apply` has no frame to look for: in torch 2.16 it is written in C++."""
+    kinds: list[Any] = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return any(getattr(inspect.unwrap(kind.forward), "__code__", None) is code for kind in kinds)
