@@ -57,8 +57,11 @@ def digest_of_parts(tag: str, parts: Sequence[int]) -> int:
     return digest(tag, struct.pack(f"<{len(parts)}Q", *parts))
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @functools.lru_cache(maxsize=4096)
 def header(dtype: object, shape: tuple[int, ...]) -> int:
     """What the dtype and shape add to a tensor's fingerprint."""
-    name = str(dtype).removeprefix("torch.")
-    return digest("tensor", f"{name}[{','.join(map(str, shape))}]".encode())
+    return digest("tensor", f"{dtype_name(dtype)}[{','.join(map(str, shape))}]".encode())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..model.errors import ShardError
-from .definition import MASK, header
+from .definition import MASK, dtype_name, header
 from .values import Fingerprint
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def fingerprint_shard(tensor: torch.Tensor, offsets: Sequence[int], whole_shape:
         raise ShardError(f"a shard of shape {list(shape)} at {list(offsets)} does not fit in {list(whole)}")
     queue = TensorQueue()
     queue.add_shard(tensor, offsets, whole)
-    return Shard(str(tensor.dtype).removeprefix("torch."), whole, offsets, shape, queue.finish()[0])
+    return Shard(dtype_name(tensor.dtype), whole, offsets, shape, queue.finish()[0])
 
 
 def combine_shards(shards: Iterable[Shard]) -> Fingerprint:

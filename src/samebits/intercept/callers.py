@@ -116,11 +116,34 @@ def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def users_frames(frame: FrameType | None = None) -> list[FrameType]:
+    """Those on the stack that run the user's own code, the innermost first."""
+    return [each for each in stack(frame) if kinds[each.f_code.co_filename] == USER]
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def absolute(file: str) -> str:
+    """A name such as <string> is no path."""
+    return file if file.startswith("<") else os.path.abspath(file)
+
+
 def users_lines(frames: Iterable[FrameType] | None = None) -> tuple[tuple[str, int], ...]:
     """The innermost few, among these frames or on the stack."""
     own = (frame for frame in frames or stack() if kinds[frame.f_code.co_filename] == USER)
     places = [(frame.f_code.co_filename, frame.f_lineno or 0) for frame in own][:_MAX_LINES]
-    return tuple((file if file.startswith("<") else os.path.abspath(file), line) for file, line in places)
+    return tuple((absolute(file), line) for file, line in places)
+
+
+def lines_that_raised(error: BaseException) -> tuple[tuple[str, int], ...]:
+    """The user's innermost few."""
+    places, trace = [], error.__traceback__
+    while trace is not None:
+        places.append((trace.tb_frame.f_code.co_filename, trace.tb_lineno or 0))
+        trace = trace.tb_next
+    return tuple((absolute(file), line) for file, line in reversed(places) if kinds[file] == USER)[:_MAX_LINES]
 
 
 def lines_that_build(built: object) -> tuple[tuple[str, int], ...]:
@@ -130,5 +153,5 @@ def lines_that_build(built: object) -> tuple[tuple[str, int], ...]:
 
 def framework() -> str | None:
     """The one whose loop or method is running."""
-    modules = {str(frame.f_globals.get("__name__")) for frame in stack()}
+    modules = set(map(module_of, stack()))
     return next((name for name, homes in _FRAMEWORKS.items() if any(m.startswith(homes) for m in modules)), None)

@@ -8,7 +8,6 @@ import math
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from operator import itemgetter
@@ -22,6 +21,7 @@ from ..fingerprints.quick import ordinary_fingerprints
 from ..fingerprints.tensors import has_data, is_plain
 from ..fingerprints.values import Batch
 from ..intercept import tasks
+from ..intercept.callers import module_of, stack
 from ..model.plan import Plan
 from ..model.records import Frame, Kind, Slot, Trainer, encode_json
 from . import timing
@@ -163,7 +163,7 @@ def _trainer(devices: list[str], steps_from: str) -> Trainer:
     fresh = set(torch.empty(4096, dtype=torch.uint8, device="cpu")[64:-64].tolist())
     fill = fresh.pop() if len(fresh) == 1 and os.environ.get("MALLOC_PERTURB_") else None
     version = str(torch.__version__)
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = map(module_of, stack())
     in_pool = any(name.endswith(_POOL_MODULES) for name in modules)
     return Trainer(
         rank, world_size, worker, version, tuple(devices), kernel, steps_from, hash("samebits"), fill, in_pool

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import select
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..intercept import tasks
 from ..intercept.callers import users_call
 from ..intercept.imports import when_imported
 from ..intercept.patching import wrap_method
+from .pausing import pause
 
 _MOST_DELAYS = 8
 
@@ -25,7 +25,7 @@ def provoke(seconds: float) -> None:
         global has_workers
         has_workers = True
         if next(delays) < _MOST_DELAYS:
-            select.select((), (), (), seconds)  # the pin `clock` would take a sleep for the user's
+            pause(seconds)
 
     def start_thread(original: Callable[..., None], thread: Any) -> None:
         original(thread)

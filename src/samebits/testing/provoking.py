@@ -14,11 +14,9 @@ import torch
 
 from .. import torch_private
 from ..model.platforms import usable_cores
+from ..probe.tracing.operators import ALLOCATING
 
-ALLOCATING_OPS = frozenset(
-    f"aten.{name}"
-    for name in ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-)
+ALLOCATING_OPS = frozenset(f"aten.{name}" for name in ALLOCATING)
 _M_PERTURB = -6
 _MOST_RIVALS = 4
 _given = os.environ.get("MALLOC_PERTURB_", "")

@@ -10,6 +10,7 @@ import os
 import threading
 
 from ...model.plan import DONE_SUFFIX, EXIT_SECONDS
+from ..pausing import pause
 
 _RANKS_SECONDS = 60
 _POLL_SECONDS = 0.05
@@ -48,7 +49,7 @@ class Stopper:
             _flush_files()
             if self._path and _touch(self._path + DONE_SUFFIX):
                 while os.path.exists(self._path):
-                    _pause()
+                    pause(_POLL_SECONDS)
         finally:
             os._exit(0)
 
@@ -59,10 +60,6 @@ def _touch(path: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _pause() -> None:
-    threading.Event().wait(_POLL_SECONDS)  # the pin `clock` would take a sleep for the user's
 
 
 def _wait_for_ranks() -> None:
@@ -76,7 +73,7 @@ def _wait_for_ranks() -> None:
     for _ in range(int(_RANKS_SECONDS / _POLL_SECONDS)):
         if store.add("samebits/done", 0) >= world_size:
             return
-        _pause()
+        pause(_POLL_SECONDS)
 
 
 def _wind_down() -> None:

@@ -11,8 +11,9 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from ... import torch_private
+from ...fingerprints.definition import dtype_name
 from ...fingerprints.tensors import has_data, is_plain
-from ...intercept.callers import USER, kinds, stack, users_lines
+from ...intercept.callers import users_frames, users_lines
 from ...model.records import UNNAMED
 from ...model.sharing import VALUE, Group, Held, Lines, Use, Wrapping
 from ..modules import Census
@@ -119,7 +120,7 @@ class Holdings:
         self, tensor: torch.Tensor, entry: _Entry, name: str, use: Use, owner: int | None, wrapping: Wrapping | None
     ) -> Held:
         shape = () if torch.nn.parameter.is_lazy(tensor) else tuple(torch_private.local_part(tensor).shape)
-        dtype, lines = str(tensor.dtype).removeprefix("torch."), self._made_at.get(tensor) or ()
+        dtype, lines = dtype_name(tensor.dtype), self._made_at.get(tensor) or ()
         return Held(entry.number, name, use, dtype, shape, entry.is_uniform, owner, wrapping, lines)
 
     def _new_name(self, name: str, tensor: torch.Tensor) -> str:
@@ -151,7 +152,7 @@ def settings_in(group: Mapping[str, Any]) -> dict[str, str]:
 
 def _variable_of(tensor: torch.Tensor) -> str | None:
     """The first that was bound to it, as opposed to a loop's."""
-    frames = [frame for frame in stack() if kinds[frame.f_code.co_filename] == USER]
+    frames = users_frames()
     return next((name for frame in reversed(frames) for name, value in frame.f_locals.items() if value is tensor), None)
 
 

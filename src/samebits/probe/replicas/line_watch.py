@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ... import torch_private
-from ...intercept.callers import USER, kinds, stack, users_lines
+from ...intercept.callers import USER, kinds, stack, users_frames, users_lines
 from ...model.sharing import Change, Lines
 from ..observing import guarded
 from ..writer import Writer
@@ -31,9 +31,8 @@ class LineWatch:
             self._running = users_lines()
             self._compare(None)
             sys.settrace(self._on_call)
-            for frame in stack(sys._getframe()):
-                if kinds[frame.f_code.co_filename] == USER:
-                    frame.f_trace = self._on_event
+            for frame in users_frames():
+                frame.f_trace = self._on_event
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         return self._on_event if kinds[frame.f_code.co_filename] == USER else None

@@ -11,7 +11,7 @@ import torch
 
 from ... import torch_private
 from ...fingerprints.tensors import is_plain
-from ...intercept.callers import stack, users_lines
+from ...intercept.callers import module_of, stack, users_lines
 from ...model.sharing import Exchange, Lines
 from ...torch_private.collectives import ALL_REDUCING, GATHERING, PASSING, POINT_TO_POINT, SCATTERING
 from ...torch_private.groups import ranks_of
@@ -62,7 +62,7 @@ def _is_in_forward(tensors: list[torch.Tensor]) -> bool:
     for frame in stack():
         if frame.f_code is torch_private.MODULE_CALL_CODE or _is_forward_of_a_function(frame.f_code):
             return True
-        if str(frame.f_globals.get("__name__")).startswith(_OWN_TRAFFIC):
+        if module_of(frame).startswith(_OWN_TRAFFIC):
             return False
     return any(tensor.grad_fn is not None for tensor in tensors)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
-from ...intercept.callers import USER, kinds, lines_that_build, stack
+from ...intercept.callers import lines_that_build, users_frames
 from ...intercept.patching import wrap_method
 from ...model.resume import Gauge, Part
 from ...model.sources import Place
@@ -56,7 +56,7 @@ class Gauges:
 
 def _of_loops(start: FrameType) -> Iterator[Gauge]:
     """The counters of the user's `for` loops that are under way."""
-    for frame in (frame for frame in stack(start) if kinds[frame.f_code.co_filename] == USER):
+    for frame in users_frames(start):
         starts, line = dict(dis.findlinestarts(frame.f_code)), 0
         for head, store in itertools.pairwise(dis.get_instructions(frame.f_code)):
             line = starts.get(head.offset) or line

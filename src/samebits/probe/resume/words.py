@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...model.resume import Part
 from ...torch_private import local_part
 from .holders import GlobalGenerator, Piece
@@ -54,7 +55,7 @@ def for_change(piece: Piece, theirs: Any) -> str:
         if isinstance(here, torch.Tensor) and isinstance(there, torch.Tensor) and there.is_floating_point():
             for dtype in (torch.float16, torch.bfloat16, torch.float32):
                 if not _differ(here, there.to(dtype).to(here.dtype)):
-                    return f"the values are rounded to {str(dtype).removeprefix('torch.')}"
+                    return f"the values are rounded to {dtype_name(dtype)}"
         here, there = (v.item() if isinstance(v, torch.Tensor) and v.numel() == 1 else v for v in (here, there))
         here, there = (float(v) if isinstance(v, float) else v for v in (here, there))  # NumPy's has a longer repr
         if isinstance(here, _NUMBERS) and piece.part is not Part.OPTIMIZER:

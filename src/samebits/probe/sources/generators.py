@@ -14,7 +14,7 @@ from ...intercept.imports import when_imported
 from ...intercept.patching import wrap_function, wrap_method
 from ...model.sources import Place, Seeding, Source
 from .digests import digest, digest_of_state
-from .log import EventLog, absolute, users_lines
+from .log import EventLog, calling_lines
 
 
 class Generators:
@@ -49,7 +49,7 @@ class Generators:
     def _follow(self, address: int, is_from_system: bool) -> None:
         self._reseeded.pop(address, None)
         if is_from_system:
-            self._reseeded[address] = absolute(users_lines())
+            self._reseeded[address] = calling_lines()
 
     def _restoring(self, library: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._seeding[library] = Seeding.GIVEN

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ...intercept.callers import LIBRARY, TORCH, USER, caller, kinds, program_call
+from ...intercept.callers import LIBRARY, TORCH, USER, absolute, caller, kinds, program_call
 from ...model.records import Frame, encode_json
 from ...model.sources import Place, Source
 from ..writer import Writer
@@ -69,17 +69,15 @@ class EventLog:
         processes: Any = sys.modules.get("multiprocessing.process")
         fields["worker"] = getattr(getattr(processes, "_current_process", None), "_identity", ())
         fields["thread"] = threading.current_thread().name
-        fields["lines"] = absolute(lines)
+        fields["lines"] = [(absolute(file), line) for file, line in lines]
         self._written += 1
         self._writer.write(encode_json(Frame.SOURCE, fields))
 
 
-def absolute(lines: tuple[Place, ...]) -> tuple[Place, ...]:
-    return tuple((file if file.startswith("<") else os.path.abspath(file), line) for file, line in lines)
-
-
-def users_lines() -> tuple[Place, ...]:
-    return (_place(Source.DRAW) or ((), False))[0]
+def calling_lines() -> tuple[Place, ...]:
+    """The user's lines behind the call of a watched function."""
+    lines, _ = _place(Source.DRAW) or ((), False)
+    return tuple((absolute(file), line) for file, line in lines)
 
 
 def _place(source: Source) -> tuple[tuple[Place, ...], bool] | None:

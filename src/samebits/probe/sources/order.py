@@ -14,7 +14,7 @@ from ...intercept.listings import Entries, wrap_listing
 from ...intercept.patching import set_on_class, wrap_function, wrap_method
 from ...model.sources import Source
 from .digests import digest
-from .log import EventLog, users_lines
+from .log import EventLog, calling_lines
 
 _WHOLE_SET_UP_TO = 2048
 _POOLS = {
@@ -130,10 +130,10 @@ def _watch_loaders(log: EventLog, torch: Any) -> None:
     def make(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         if not getattr(loader, "in_order", True):
-            made_at[id(loader.dataset)] = users_lines()[:1]
+            made_at[id(loader.dataset)] = calling_lines()[:1]
 
     def arrive(dataset: object, turn: int) -> None:
-        lines = (*made_at.get(id(dataset), ()), *users_lines()[:1])
+        lines = (*made_at.get(id(dataset), ()), *calling_lines()[:1])
         log.note(Source.ARRIVAL, "a DataLoader with in_order=False", lambda: {"value": turn}, lines)
 
     wrap_method(torch.utils.data.DataLoader, "__init__", make)

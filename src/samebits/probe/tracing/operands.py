@@ -10,6 +10,7 @@ import torch
 
 from ... import torch_private
 from ...fingerprints import native
+from ...fingerprints.definition import dtype_name
 from ...fingerprints.sums import WHOLE, Pending, start_sums
 from ...fingerprints.tensors import extent, has_data, is_plain
 from ...fingerprints.values import Batch
@@ -106,7 +107,7 @@ class Operands:
         expected, dense = 1, True
         for length, stride in reversed(dims):
             dense, expected = dense and stride == expected, expected * length
-        self._layouts.append(Layout(str(dtype).removeprefix("torch."), tuple(shape), tuple(strides), size, dense))
+        self._layouts.append(Layout(dtype_name(dtype), tuple(shape), tuple(strides), size, dense))
         byte_strides = [stride * item_size for _, stride in dims]
         strided = None if dense or not size else native.strided_layout(item_size, [n for n, _ in dims], byte_strides)
         entry = self._known[key] = len(self._layouts) - 1, size, strided

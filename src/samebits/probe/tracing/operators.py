@@ -14,12 +14,12 @@ from ...model.traces import Operator, Role
 # A position among the arguments, or a keyword.
 Argument = int | str
 
-_ALLOCATING = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+ALLOCATING = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _ENTERING = {"lift_fresh", "lift_fresh_copy", "set_", "from_file"}
 _SELECTING = {"select", "slice"}
 # These take only the shape, or overwrite every element, of their first argument.
 _IGNORING_FIRST = {
-    *_ALLOCATING,
+    *ALLOCATING,
     *_ENTERING,
     *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("new_zeros", "new_ones", "new_full", "copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
@@ -92,7 +92,7 @@ def handling_of(function: Any) -> Handling:
 
 
 def _role(name: str, function: Any) -> Role:
-    if name in _ALLOCATING:
+    if name in ALLOCATING:
         return Role.ALLOCATE
     if name in _ENTERING:
         return Role.ENTER

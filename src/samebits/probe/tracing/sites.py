@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from ... import torch_private
-from ...intercept.callers import LIBRARY, USER, kinds
+from ...intercept.callers import LIBRARY, USER, absolute, kinds
 from ...model.traces import Line, Site
 from ...torch_private.autograd import ENGINE_FUNCTION
 
@@ -80,8 +79,7 @@ class Sites:
         self._alive += [frame.f_code for frame in frames]
         files = [frame.f_code.co_filename for frame in frames]
         lines = tuple(
-            Line(file if file.startswith("<") else os.path.abspath(file), frame.f_lineno, kinds[file] != USER)
-            for file, frame in zip(files, frames, strict=True)
+            Line(absolute(file), frame.f_lineno, kinds[file] != USER) for file, frame in zip(files, frames, strict=True)
         )
         reference = (lambda: None) if module is None else weakref.ref(module)
         self._sites.append((lines, reference, None if module is None else type(module).__name__, False))

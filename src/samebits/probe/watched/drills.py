@@ -11,8 +11,9 @@ import torch
 
 from ... import torch_private
 from ...model.pulses import Drill, Drilled
+from ..pausing import pause
 from ..state import graph_leaves
-from .line import Line, pause
+from .line import Line
 
 _PATIENCE_SECONDS = 10
 

@@ -7,16 +7,15 @@ import contextlib
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ...intercept.callers import USER, kinds
+from ...intercept.callers import lines_that_raised
 from ...intercept.patching import wrap_function
 from ...model.pulses import Raised, note_reaped
 from .line import Line
 
-_MOST_CHARACTERS, _MOST_LINES = 600, 4
+_MOST_CHARACTERS = 600
 
 
 def install(line: Line) -> None:
@@ -31,7 +30,9 @@ def install(line: Line) -> None:
             if line.identity is None:
                 line.begin(None, 1, is_member=False)
             text = str(error).strip()[:_MOST_CHARACTERS]
-            line.send(Raised(time.time(), type(error).__name__, text, _lines_of(error), is_fatal), is_urgent=True)
+            line.send(
+                Raised(time.time(), type(error).__name__, text, lines_that_raised(error), is_fatal), is_urgent=True
+            )
 
     def show_and_tell(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         try:
@@ -55,9 +56,3 @@ def install(line: Line) -> None:
     sys.excepthook, sys.exit = show_and_tell, tell_and_exit
     atexit.register(lambda: tell(getattr(sys, "last_value", None), is_fatal=False))  # the hook may have been replaced
     wrap_function(os, "waitpid", wait_and_tell)
-
-
-def _lines_of(error: BaseException) -> tuple[tuple[str, int], ...]:
-    places = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    own = [(os.path.abspath(file), number or 0) for file, number in reversed(places) if kinds[file] == USER]
-    return tuple(own[:_MOST_LINES])

@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
-from select import select  # the pin `clock` would take a sleep for the user's
 from typing import NoReturn
 
 from ...model.pulses import (
@@ -22,13 +21,10 @@ from ...model.pulses import (
     place_of_process_ids,
     pulse_file,
 )
+from ..pausing import pause
 
 WAKE_SIGNAL = signal.SIGURG  # ignored by default, so it harms no process that has taken the host's id
 _ROTATE_BYTES = 4 << 20
-
-
-def pause(seconds: float) -> None:
-    select((), (), (), seconds)
 
 
 class Line:

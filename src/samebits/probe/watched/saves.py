@@ -16,10 +16,11 @@ from ... import torch_private
 from ...intercept.imports import when_imported
 from ...intercept.patching import Around, wrap_function
 from ...model.pulses import Asking, Control, Moved, Saved, Saving
+from ..pausing import pause
 from ..resume.saves import is_pickling, path_of
 from ..supervisor import Clearance
 from .digests import Digests
-from .line import Line, pause
+from .line import Line
 
 _PATIENCE_SECONDS = 5
 _NEXT_FILE_SECONDS = 1  # in which a script may go on to another file of the same checkpoint

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from ...model.plan import STACK_SIGNAL
 from ...model.pulses import WIND_DOWN_SECONDS, Blind, Control
 from ...model.records import STACK_SUFFIX
-from .line import Line, pause
+from ..pausing import pause
+from .line import Line
 from .vitals import Vitals
 
 _TICK_SECONDS, _STILL_SECONDS, _REPORT_SECONDS = 0.25, 1.0, 1.0

@@ -8,7 +8,7 @@ import sys
 import time
 from types import FrameType
 
-from ...intercept.callers import stack, users_lines
+from ...intercept.callers import module_of, stack, users_lines
 from ...model.pulses import Frame, Pending, Still
 from ...torch_private import MODULE_CALL_CODE, collectives
 from ...torch_private.compiler import COMPILING_MODULES
@@ -67,15 +67,11 @@ class Vitals:
 
 def _frames_of(thread: int) -> list[FrameType]:
     top = sys._current_frames().get(thread)
-    return [] if top is None else [frame for frame in stack(top) if not _module_of(frame).endswith(_WRAPPERS)]
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    return [] if top is None else [frame for frame in stack(top) if not module_of(frame).endswith(_WRAPPERS)]
 
 
 def _doing(frames: list[FrameType], has_pending: bool) -> str:
-    modules = list(map(_module_of, frames))
+    modules = list(map(module_of, frames))
     if modules and (modules[0].startswith(_WAITING) or (has_pending and modules[0] == "torch.autograd.graph")):
         return "waiting"
     for doing, homes in _DOINGS.items():

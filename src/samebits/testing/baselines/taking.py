@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from ...fingerprints.definition import dtype_name
 from ...fingerprints.values import MAX_DEPTH, fingerprint
 from ...model.errors import UnsupportedValueError
 from ...model.records import Kind, Slot
@@ -83,7 +84,7 @@ def take_state(kind: Kind, named: Named) -> Moment:
 
 def _type_of(value: Any) -> str:
     with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # a lazy or nested tensor has no shape
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     return f"sequence[{len(value)}]" if isinstance(value, list | tuple) else type(value).__name__
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
 from ...model.findings import Finding
 from ...model.kernels import BACKWARD
 from ...model.wording import first_few
+from ...probe.state import graph_nodes
 from ..kernels.reasons import fault
 from .cases import Case
 from .subjects import OUTPUT, CallError, Subject, asks_for_gradients
@@ -39,8 +39,10 @@ def find_backward(ours: Subject, theirs: Subject | None, case: Case, is_required
         ours.through = theirs.through = set(outputs) & set(expected) or None
     for subject, results in ((ours, outputs), (theirs, expected)):
         if subject is not None:
-            subject.is_reentrant = any("Checkpoint" in node.name() for node in _nodes(results))
-    is_written = any(isinstance(node, BackwardCFunction) or "CppNode" in node.name() for node in _nodes(outputs))
+            subject.is_reentrant = any("Checkpoint" in node.name() for node in graph_nodes(results.values()))
+    is_written = any(
+        isinstance(node, BackwardCFunction) or "CppNode" in node.name() for node in graph_nodes(outputs.values())
+    )
     absent, got = "its result has no gradient", {}
     try:
         got = ours.run(case, BACKWARD) if outputs else {}
@@ -63,7 +65,9 @@ def find_backward(ours: Subject, theirs: Subject | None, case: Case, is_required
 
 def captured_by(subject: Subject, case: Case) -> Results:
     """The tensors with a gradient that two calls both use, but for a module's own."""
-    first, second = ([n.variable for n in _nodes(_outputs(subject, case)) if hasattr(n, "variable")] for _ in range(2))
+    first, second = (
+        [n.variable for n in graph_nodes(_outputs(subject, case).values()) if hasattr(n, "variable")] for _ in range(2)
+    )
     lasting = set(map(id, second)) - set(map(id, subject.parameters().values()))
     found = [tensor for tensor in first if id(tensor) in lasting]
     return {f"captured tensor {number} ({described(tensor)})": tensor for number, tensor in enumerate(found, 1)}
@@ -85,14 +89,3 @@ def _gradients(subject: Subject | None, case: Case) -> list[str]:
     except CallError:
         return []
     return [name for name, gradient in found.items() if gradient.any() and "the reference's" not in name]
-
-
-def _nodes(outputs: Results) -> list[Any]:
-    waiting = [output.grad_fn for output in outputs.values()]
-    seen: dict[Any, None] = {}
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen[node] = None
-            waiting += [following for following, _ in node.next_functions]
-    return list(seen)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...model.findings import Finding
 from ...model.kernels import BACKWARD, FORWARD
 from ...model.wording import first_few
@@ -18,7 +19,7 @@ from .honesty import unfinished_after_all
 from .oracle import Oracle
 from .subjects import CallError
 from .tracing import Op, blaming, narrowing_op, ops_of
-from .values import Results, Tensor, bits, described, dtype_name, is_float, kept
+from .values import Results, Tensor, bits, described, is_float, kept
 
 _MOST_ARGUMENTS = 8
 _ROUNDING_AT_MOST = 0.2  # of a result's size

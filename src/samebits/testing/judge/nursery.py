@@ -20,7 +20,7 @@ from typing import NoReturn
 
 import torch
 
-from ...intercept.callers import USER, kinds
+from ...intercept.callers import lines_that_raised
 from ...model.errors import SamebitsError
 from ..kernels.request import EVENTS, OUTPUT, STACKS, Request
 from .channel import Channel
@@ -96,8 +96,7 @@ def _judge(folder: str, request: Request) -> NoReturn:
 
 
 def _described(error: BaseException) -> dict[str, object]:
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    lines = [(frame.filename, frame.lineno or 0) for frame in frames if kinds[frame.filename] == USER]
+    lines = list(lines_that_raised(error))
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         lines.insert(0, (error.filename, error.lineno))
     message = str(error)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...fingerprints.values import MAX_DEPTH, fingerprint
 from ...model.errors import UnsupportedValueError
 from ...model.kernels import Mismatch
@@ -159,10 +160,6 @@ def contents_of(arguments: Arguments) -> int:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def described(value: Any) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...model.errors import UsageError
 from ...model.survey import BACKWARD, FORWARD, SurveyedOp
 from ..provoking import host_garbage, threads
@@ -75,7 +76,7 @@ def _examine_enough(op: Op, blank: SurveyedOp, conditions: Conditions, tries_bat
     for seed in range(_SEEDS):
         with threads(1):  # so that every survey has the same inputs
             subject = Subject(op, blank.direction, make_inputs(op, conditions.device, seed))
-        shapes = tuple(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in subject.inputs)
+        shapes = tuple(f"{dtype_name(x.dtype)}{list(x.shape)}" for x in subject.inputs)
         found.append(examine(subject, replace(blank, inputs=shapes), conditions, tries_batches))
         if found[-1].varies_between_runs:
             return found[-1]

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from ....intercept.callers import LIBRARY, USER, kinds, stack
+from ....intercept.callers import LIBRARY, USER, kinds, stack, users_frames
 
 _FOR = ast.For | ast.AsyncFor
 
@@ -48,7 +48,7 @@ class Site:
 
 
 def site() -> Site:
-    frames = _users_frames()
+    frames = users_frames()
     if not frames:
         return Site("", (0, 0), {}, [], None, None, False, False, True)
     while len(frames) > 1 and _only_passes_batches_on(frames[0], frames[1]):
@@ -96,13 +96,13 @@ def _is_generator(frame: FrameType) -> bool:
 
 def running_counters() -> dict[str, int]:
     """The targets of the loops around this call."""
-    found = ((frame, _integers(frame, _targets(_loops(frame)))) for frame in reversed(_users_frames()))
+    found = ((frame, _integers(frame, _targets(_loops(frame)))) for frame in reversed(users_frames()))
     return {_key(frame, name): value for frame, values in found for name, value in values.items()}
 
 
 def expects_a_batch() -> bool:
     """Whether the program is calling next() with no default, and with nothing to catch StopIteration."""
-    frames = _users_frames()
+    frames = users_frames()
     calls = _calls(_statements(frames[0])) if frames and _is_called_directly() else []
     if not any((_callee(call), len(call.args)) in (("next", 1), ("__next__", 0)) for call in calls):
         return False
@@ -117,10 +117,6 @@ def _catches_the_end(statements: list[ast.AST], is_nearest: bool) -> bool:
             if "StopIteration" in caught or (is_nearest and caught & {"Exception", "BaseException"}):
                 return True
     return False
-
-
-def _users_frames() -> list[FrameType]:
-    return [frame for frame in stack() if kinds[frame.f_code.co_filename] == USER]
 
 
 def _is_called_directly() -> bool:
