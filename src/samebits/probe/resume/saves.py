@@ -12,9 +12,10 @@ import torch
 
 from ...intercept.callers import OURS, kinds
 from ...intercept.imports import when_imported
-from ...intercept.patching import Around, wrap_function, wrap_method
+from ...intercept.patching import Around, wrap_method
 from ...journal.scope import Scope, is_within
 from ...model.resume import Act
+from ..savers import LOADING, SAVING, Saver, is_pickling, path_of
 from .log import Log
 
 _NO_STATE = re.compile(
@@ -32,22 +33,14 @@ class Saves:
         self._snapshots: set[tuple[int, int, bool]] = set()
 
     def install(self) -> None:
-        wrap_function(torch, "save", self._noting(Act.SAVE, 1, "f"))
-        wrap_function(torch, "load", self._noting(Act.LOAD, 0, "f"))
-        when_imported("safetensors.torch", self._wrap_safetensors)
-        when_imported("torch.distributed.checkpoint", self._wrap_dcp)
+        for saver in SAVING:
+            saver.wrap(self._noting(Act.SNAPSHOT if saver.is_in_background else Act.SAVE, saver))
+        for saver in LOADING:
+            saver.wrap(self._noting(Act.LOAD, saver))
         when_imported("samebits.checkpoint.checkpointer", self._wrap_checkpointer)
         wrap_method(torch.nn.Module, "state_dict", self._snapshot)
         wrap_method(torch.optim.Optimizer, "state_dict", self._snapshot)
         sys.addaudithook(self._on_event)
-
-    def _wrap_safetensors(self, module: Any) -> None:
-        wrap_function(module, "save_file", self._noting(Act.SAVE, 1, "filename"))
-        wrap_function(module, "load_file", self._noting(Act.LOAD, 0, "filename"))
-
-    def _wrap_dcp(self, module: Any) -> None:
-        for name, act in (("save", Act.SAVE), ("async_save", Act.SNAPSHOT), ("load", Act.LOAD)):
-            wrap_function(module, name, self._noting(act, sys.maxsize, "checkpoint_id"))
 
     def _wrap_checkpointer(self, module: Any) -> None:
         """Its saves show as those of any saver in the background do, but our own reading of files is not noted."""
@@ -61,13 +54,11 @@ class Saves:
 
         wrap_method(module.Checkpointer, "restore", restore)
 
-    def _noting(self, act: Act, position: int, keyword: str) -> Around:
+    def _noting(self, act: Act, saver: Saver) -> Around:
         def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._log.is_muted:
                 return original(*args, **kwargs)
-            target = args[position] if len(args) > position else kwargs.get(keyword)
-            target = target or kwargs.get("storage_writer") or kwargs.get("storage_reader")
-            path = path_of(target)
+            path = path_of(saver.target(args, kwargs))
             if not path and is_pickling(sys._getframe()):  # a tensor that is sent to another process
                 return original(*args, **kwargs)
             if act is not Act.LOAD:
@@ -114,17 +105,6 @@ class Saves:
         self._log.happened(act, path, **fields)
         if self._log.is_training_thread:
             self._on_checkpoint(act)
-
-
-def path_of(target: object) -> str:
-    """Of a path, an open file, or DCP's reader or writer."""
-    if not isinstance(target, str | bytes | os.PathLike):
-        target = getattr(target, "name", None) or getattr(target, "path", None)
-    return os.path.realpath(os.fsdecode(target)) if isinstance(target, str | bytes | os.PathLike) else ""
-
-
-def is_pickling(frame: Any) -> bool:
-    return bool(frame.f_back.f_back.f_globals.get("__name__") == "torch.storage")
 
 
 def _is_newer(path: str, moment: float) -> bool:

@@ -10,14 +10,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ... import torch_private
-from ...intercept.imports import when_imported
 from ...intercept.patching import Around, wrap_function
 from ...model.pulses import Asking, Control, Moved, Saved, Saving
 from ..pausing import pause
-from ..resume.saves import is_pickling, path_of
+from ..savers import SAVING, Saver, is_pickling, path_of
 from ..supervisor import Clearance
 from .digests import Digests
 from .line import Line
@@ -48,17 +45,10 @@ class Saves:
         return bool(self.under_way) or time.monotonic() - self._finished < _NEXT_FILE_SECONDS
 
     def install(self) -> None:
-        wrap_function(torch, "save", self._around(1, "f"))
-        when_imported(
-            "safetensors.torch", lambda module: wrap_function(module, "save_file", self._around(1, "filename"))
-        )
-        when_imported("torch.distributed.checkpoint", self._wrap_dcp)
+        for saver in SAVING:
+            saver.wrap(self._around(saver))
         for name in ("rename", "replace"):
             wrap_function(os, name, self._around_move)
-
-    def _wrap_dcp(self, module: Any) -> None:
-        for name in ("save", "async_save"):
-            wrap_function(module, name, self._around(sys.maxsize, "checkpoint_id"))
 
     def ask(self, by: str) -> bool:
         """Returns whether the weights are as the step left them."""
@@ -85,10 +75,10 @@ class Saves:
         """How many, up to this one, the replicas have not been seen to agree on."""
         return max(step - max(self.line.control.agreed, 0), 0) if self.line.control.gated else 0
 
-    def _around(self, position: int, keyword: str) -> Around:
+    def _around(self, saver: Saver) -> Around:
         def around(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            target = args[position] if len(args) > position else kwargs.get(keyword)
-            path, step = path_of(target or kwargs.get("storage_writer")), self.step
+            target = saver.target(args, kwargs)
+            path, step = path_of(target), self.step
             is_inner = getattr(self._within, "save", False) or _is_from_library(sys._getframe(2))
             if not step or is_inner or (not path and is_pickling(sys._getframe())):
                 return save(*args, **kwargs)
