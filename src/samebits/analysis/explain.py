@@ -11,7 +11,7 @@ from ..model.records import DECISIVE, Kind, Slot
 from ..model.traces import Role
 from .compare import Difference
 from .figures import told_apart
-from .locations import distinct_locations, lines_of, relative_to  # noqa: F401
+from .locations import distinct_locations, lines_of
 from .origin import How, Origin
 
 # What happened, and the next thing to do.

@@ -10,8 +10,9 @@ from ...model.findings import Finding, Fix, Location, LostState
 from ...model.records import Kind
 from ...model.resume import Mismatch, Part
 from ...model.sources import Place
-from ...model.wording import first_few
-from ..explain import describe_slot, distinct_locations, relative_to
+from ...model.wording import as_facts, first_few
+from ..explain import describe_slot
+from ..locations import distinct_locations, relative_to
 from .advice import advice_for
 from .checkpoints import Checkpoint
 from .joining import Comparison
@@ -107,7 +108,7 @@ def _finding(group: list[Loss], cause: str, resumption: Resumption, fix: Fix) ->
         fix=dataclasses.replace(fix, lasting=advice),
         advice=advice,
         state=LostState(mismatch.holder.replace("`", ""), keys[:_MAX_KEYS], checkpoint.step),
-        facts=tuple((label, text) for label, text in facts.items() if text),
+        facts=as_facts(facts),
     )
 
 
