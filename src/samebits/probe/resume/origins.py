@@ -73,12 +73,16 @@ def line_of_name(owner: object, name: object) -> tuple[Place, ...]:
             starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
             for instruction in dis.get_instructions(code):
                 line = starts.get(instruction.offset) or line
-                names = instruction.argval if "FAST" in instruction.opname else ()  # 3.13 joins two into one
-                is_about = instruction.argval == name or (isinstance(names, tuple) and names[0:1] == (name,))
                 registers = instruction.opname == "LOAD_CONST" and isinstance(owner, torch.nn.Module)
-                if is_about and (instruction.opname.startswith("STORE") or registers):
+                if name in _assigned(instruction) or (registers and instruction.argval == name):
                     return ((code.co_filename, line),)
     return ()
+
+
+def _assigned(instruction: dis.Instruction) -> tuple[object, ...]:
+    """From Python 3.13 on, one instruction may do two things, as STORE_FAST_LOAD_FAST does."""
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return names[: instruction.opname.count("STORE")] if instruction.opname.startswith("STORE") else ()
 
 
 def _codes(owner: object) -> Iterator[types.CodeType]:
