@@ -169,3 +169,23 @@ def test_two_optimizers_each_make_steps(tmp_path):
 
 def test_backward_without_an_update_is_no_step(tmp_path):
     assert run_script(tmp_path, MODEL + "for _ in range(3): loss().backward()") is None
+
+
+def test_a_pass_on_the_meta_device_leaves_no_mark(tmp_path):
+    count = "nn.Linear(3, 3, device='meta')(torch.ones(3, device='meta')).sum().backward()\n"
+    train = SGD + "loss().backward(); opt.step()"
+    (tmp_path / "plain").mkdir()
+    plain, counted = run_script(tmp_path / "plain", train), run_script(tmp_path, count + train)
+    assert counted.trainer.devices == ("cpu",)
+    assert counted.steps[1].fingerprints_of(Kind.BATCH) == plain.steps[1].fingerprints_of(Kind.BATCH)
+
+
+def test_a_transform_that_is_a_module_is_not_taken_for_the_model(tmp_path):
+    source = """
+        model, transform = nn.Linear(1, 1), nn.Identity()
+        opt = torch.optim.SGD(model.parameters())
+        for batch in torch.utils.data.DataLoader([1.0, 2.0, 1.0], collate_fn=lambda x: torch.tensor(transform(x))):
+            model(batch).backward(); opt.step()
+    """
+    first, second, third = (step.fingerprints_of(Kind.BATCH) for step in run_script(tmp_path, source).steps[1:])
+    assert first == third != second

@@ -287,11 +287,13 @@ def test_an_evaluation_with_gradients_on_and_a_skip_that_is_never_reset(tmp_path
         def __len__(self): return 4
         def __getitem__(self, index):
             if not index: random.seed(1)
+            for _ in range(300): pass  # many lines of the user's, between the loop's head and the model
             return data[index] * random.random()
     def forward(batch):
         return model(batch)
     def train():
         loader, held_out, skip = DataLoader(Drawn()), DataLoader(Drawn()), load()["step"]  # made
+        nn.Linear(3, 3, device="meta")(data.to("meta")).sum().backward()  # as for counting FLOPs
         for epoch in range(2):
             for index, batch in enumerate(loader):
                 if index < skip: continue

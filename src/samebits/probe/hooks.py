@@ -19,6 +19,7 @@ from ..intercept import tasks
 from ..model.plan import Plan
 from .ending import at_any_exit
 from .modules import Modules
+from .state import is_dry_run
 from .steps import StepDetector
 from .tracing.tracer import Tracer
 from .writer import Writer
@@ -98,7 +99,7 @@ def _observed_backward(steps: StepDetector, run_backward: Callable[..., Any]) ->
         if torch_private.in_backward() or torch.compiler.is_compiling():
             return run_backward(outputs, *args, **kwargs)
         inputs = args[3] if len(args) > 3 else ()
-        is_training = _may_train(inputs, steps.owned) and not _is_called_from(_SELF_TEST)
+        is_training = _may_train(inputs, steps.owned) and not _is_called_from(_SELF_TEST) and not is_dry_run(outputs)
         if is_training:
             steps.before_backward(outputs, kwargs.get("accumulate_grad", True))
         if steps.tracer is not None:

@@ -49,6 +49,11 @@ def graph_leaves(outputs: Iterable[Any]) -> list[torch.Tensor]:
     return [node.variable for node in graph_nodes(outputs) if type(node).__name__ == "AccumulateGrad"]
 
 
+def is_dry_run(values: Iterable[Any]) -> bool:
+    """A pass on the meta device, as for counting FLOPs, computes nothing."""
+    return any(isinstance(value, torch.Tensor) and value.is_meta for value in values)
+
+
 def is_capturing_graph() -> bool:
     """Any work of ours would become part of the CUDA graph, or break its capture."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

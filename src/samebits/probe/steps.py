@@ -20,6 +20,7 @@ from torch.optim.optimizer import Optimizer
 from .. import torch_private
 from ..fingerprints import native
 from ..intercept import tasks
+from ..intercept.callers import stack
 from ..model.errors import UnsupportedValueError
 from ..model.plan import Plan
 from ..model.records import Frame, Kind, encode_json
@@ -132,7 +133,7 @@ class StepDetector:
 
     def module_call_hook(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         """Fires once for each backward pass, on the outermost module, so that other calls cost nothing."""
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not state.is_dry_run(args) and not _is_transform(module):
             torch_private.set_module_call_hook(None)
             if torch.is_grad_enabled():
                 self._on_batch((args, torch_private.keywords_of_module_call(sys._getframe(1))))
@@ -305,6 +306,13 @@ class StepDetector:
         self._recorder.write(self.steps_done, readings, self._now.source, self._now.steps, self._now.loss_value)
         self.finished = self.writer.has_enough(self.steps_done)
         self._begin_step()
+
+
+def _is_transform(module: torch.nn.Module) -> bool:
+    """A module that a DataLoader calls, such as one of torchvision's, is given an example and not the batch."""
+    if next(module.parameters(), None) is not None:
+        return False
+    return any(frame.f_globals.get("__name__") == "torch.utils.data.dataloader" for frame in stack())
 
 
 def _weights(census: Census) -> dict[Kind, Named]:

@@ -19,7 +19,7 @@ _EPOCHS = {
     Trait.EPOCH_NUMBER: "Give set_epoch() the epoch's true number.",
     Trait.PERSISTENT_WORKERS: (
         "Persistent workers keep generators that no checkpoint holds, and new ones take a seed from the main process: "
-        "set persistent_workers=False."
+        "set persistent_workers=False, also for evaluation."
     ),
 }
 _DATASET = (

@@ -5,9 +5,10 @@ Where the uninterrupted and the resumed run take the same lines again, their sta
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -34,7 +35,8 @@ class Follower:
         self.on_line: Callable[[Passage, FrameType], None] = lambda *_: None
         self.on_model: Callable[[str, FrameType], None] = lambda *_: None
         self._counts: Counter[tuple[str, int]] = Counter()
-        self._lines: deque[tuple[int, Passage]] = deque(maxlen=_KEPT_LINES)  # each with its frame's id
+        # By frame, so that a long call, as into a dataset, does not push out its caller's. Each with its number.
+        self._lines: dict[int, deque[tuple[int, Passage]]] = defaultdict(lambda: deque(maxlen=_KEPT_LINES))
         self._arrivals: dict[str, Arrival] = {}
         self._lines_left = 0
         self._tracer_before: Any = None
@@ -91,19 +93,20 @@ class Follower:
             frame.f_trace = None
             return None
         if event == "return":
-            while self._lines and self._lines[-1][0] == id(frame):
-                self._lines.pop()
+            self._lines.pop(id(frame), None)
         elif event == "line" and not self._log.is_muted:
             self._lines_left -= 1
             place = _file(frame), frame.f_lineno or 0
             self._counts[place] += 1
-            self._lines.append((id(frame), Passage(*place, self._counts[place])))
-            self.on_line(self._lines[-1][1], frame)
+            passage = Passage(*place, self._counts[place])
+            self._lines[id(frame)].append((_MAX_LINES - self._lines_left, passage))
+            self.on_line(passage, frame)
         return self._in_frame
 
     def _arrive(self, site: str) -> None:
         if site not in self._arrivals:
-            lines = tuple(passage for _, passage in self._lines) if self._lines_left else ()
+            latest = sorted(itertools.chain(*self._lines.values()))[-_KEPT_LINES:]
+            lines = tuple(passage for _, passage in latest) if self._lines_left else ()
             epochs = self._loaders.current.values()
             began = max(
                 (e for e in epochs if e.began and e.fetched), key=lambda e: e is self._loaders.last, default=None

@@ -13,6 +13,7 @@ import torch
 from ... import torch_private
 from ...intercept.patching import wrap_method
 from ...model.resume import Act
+from ..state import is_dry_run
 from ..steps import StepDetector
 from .approach import Follower
 from .loaders import Loaders
@@ -52,7 +53,7 @@ def install(detector: StepDetector) -> None:
     def counting(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run_backward)
         def counted_backward(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or torch_private.in_backward() or log.is_muted:
+            if torch.compiler.is_compiling() or torch_private.in_backward() or log.is_muted or is_dry_run(args[0]):
                 return run_backward(*args, **kwargs)
             with log.guarded():
                 log.thread, log.forked_at = threading.current_thread(), None
