@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ... import torch_private
-from ...intercept.callers import TORCH, USER, kinds, stack
+from ...intercept.callers import TORCH, USER, kinds, stack, users_frames
 from ...model.resume import OUTER, Approach, Arrival, Note, Passage
 from .gauges import Gauges
 from .loaders import Loaders
@@ -48,9 +48,8 @@ class Follower:
         self._counts.clear()
         self._lines.clear()
         self._loaders.begin_approach()
-        for frame in stack(sys._getframe()):
-            if kinds[frame.f_code.co_filename] == USER:
-                frame.f_trace = self._in_frame
+        for frame in users_frames():
+            frame.f_trace = self._in_frame
         self._tracer_before = sys.gettrace()
         sys.settrace(self._on_call)
 
