@@ -9,13 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import click
-from rich.console import Console
 
 from ..model.errors import UsageError
 from ..model.files import require_place
 from ..model.findings import Report
 from ..report.secrets import with_command
-from ..report.terminal import render_terminal
 from .settings import Settings
 
 _MAX_WIDTH = 100
@@ -46,6 +44,10 @@ def show(report: Report, settings: Settings) -> None:
     if settings.json:
         click.echo(report.to_json())
     else:
+        from rich.console import Console
+
+        from ..report.terminal import render_terminal
+
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         console = Console()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,6 +15,7 @@ import msgspec
 from ..model.errors import UsageError
 from ..model.files import decode_text
 from .text.patterns import Pattern
+from .text.scanning import Cue
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -94,7 +95,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 _UNLISTED = Xid((), "reported an error that samebits has no entry for", "unknown", "restart")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Catalogue:
     """Of the entries that match a line, the first counts."""
 
@@ -103,6 +104,10 @@ class Catalogue:
 
     def of_log(self, log: str) -> tuple[Signature, ...]:
         return tuple(signature for signature in self.signatures if signature.log == log)
+
+    def cues_of(self, log: str, take: Callable[..., object]) -> list[Cue]:
+        """`take` is a method of their reader, with the arguments `line` and `signature`."""
+        return [Cue(s.name, s.pattern, functools.partial(take, signature=s)) for s in self.of_log(log)]
 
     def meaning(self, code: int, details: str = "") -> Xid:
         entries = (entry for entry in self.xids if code in entry.codes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from ..model.wording import count, listed
@@ -29,7 +30,7 @@ def read_log(
         head, pieces = head.replace(b"><", b">\r<"), (piece.replace(b"><", b">\r<") for piece in pieces)
     kernel, smi, reader = KernelReader(name, catalogue), SmiReader(name, catalogue), JobReader(name, catalogue)
     job = reader.log
-    scanned = scan(windows(pieces), [*kernel.cues, *smi.cues, *reader.cues], job.on_window)
+    scanned = scan(windows(pieces), [kernel, smi, reader], job.on_window)
     job.finish()
     first, last = _samples(cleaned(head[:_SAMPLED_BYTES]), scanned.last.data[-_SAMPLED_BYTES:])
     episodes, faults = job.episodes, [*kernel.faults(), *smi.faults()]
@@ -66,9 +67,11 @@ def read_log(
 
 def _samples(start: bytes, end: bytes) -> tuple[list[Said], list[Said]]:
     """The first and last lines. A job may have a log for each rank, so few are parsed where the kind is plain."""
-    most = _SAMPLED_LINES if may_be_kernel_log(start + end) or may_be_smi_output(start + end) else _DATED_LINES
-    first, last = ([row for row in data.splitlines() if row.strip()] for data in (start, end))
-    return [parse(row[:LINE_BYTES]) for row in first[:most]], [parse(row[:LINE_BYTES]) for row in last[-most:]]
+    first = list(itertools.islice(filter(bytes.strip, start.splitlines()), _SAMPLED_LINES))
+    last = list(itertools.islice(filter(bytes.strip, reversed(end.splitlines())), _SAMPLED_LINES))[::-1]
+    if not (may_be_smi_output([*first, *last]) or may_be_kernel_log(b"\n".join([*first, *last]))):
+        first, last = first[:_DATED_LINES], last[-_DATED_LINES:]
+    return [parse(row[:LINE_BYTES]) for row in first], [parse(row[:LINE_BYTES]) for row in last]
 
 
 def _note_ending(job: JobLog, end: bytes, name: str, evidence: Evidence) -> None:

@@ -29,7 +29,7 @@ _TAIL_BYTES, _RECORD_BYTES, _MOST_FAULTS = 4 << 20, 8192, 20
 def recent_faults(path: str, catalogue: Catalogue) -> tuple[str, ...]:
     """As JSON, for the leader. Most users may not read the kernel's log, and then there are none."""
     reader, now = KernelReader(path, catalogue), [time.time()]
-    scan(windows([_tail(path)]), reader.cues, lambda _: None)
+    scan(windows([_tail(path)]), [reader], lambda _: None)
     faults = [fault for fault in reader.faults() if fault.cause in HARDWARE and fault.time and fault.until]
     dated = (replace(f, time=with_year(f.time or 0, now), until=with_year(f.until or 0, now)) for f in faults)
     return tuple(msgspec.json.encode(fault).decode() for fault in dated)[-_MOST_FAULTS:]
@@ -64,5 +64,5 @@ def dated(record: bytes) -> bytes:
     try:
         seconds = time.time() - time.monotonic() + int(fields.split(b",")[2]) / 1e6
         return f"{datetime.fromtimestamp(seconds, timezone.utc).isoformat()} ".encode() + message
-    except (IndexError, ValueError, OverflowError):
+    except (IndexError, ValueError, OverflowError, OSError):
         return b""

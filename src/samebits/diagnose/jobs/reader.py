@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..catalogue import Catalogue, Signature
@@ -35,11 +36,18 @@ _LAUNCHERS = ("torchrun-closing", "torchrun-exit", "torchrun-summary", "launcher
 class JobReader:
     def __init__(self, file: str, catalogue: Catalogue) -> None:
         self._file, self._catalogue, self.log = file, catalogue, JobLog(file)
-        self.cues = [Cue(s.name, s.pattern, functools.partial(self._take, s)) for s in catalogue.of_log("job")]
-        self.cues.append(Cue("traceback", tracebacks.HEADER_CUE, self._take_header))
-        self.cues.append(Cue(EXCEPTION.name, EXCEPTION.pattern, functools.partial(self._take, EXCEPTION)))
+        self.cues = self._cues(catalogue)
 
-    def _take(self, signature: Signature, line: Line) -> None:
+    @classmethod
+    @functools.lru_cache(maxsize=2)
+    def _cues(cls, catalogue: Catalogue) -> Sequence[Cue]:
+        return [
+            *catalogue.cues_of("job", cls._take),
+            Cue("traceback", tracebacks.HEADER_CUE, cls._take_header),
+            Cue(EXCEPTION.name, EXCEPTION.pattern, functools.partial(cls._take, signature=EXCEPTION)),
+        ]
+
+    def _take(self, line: Line, signature: Signature) -> None:
         role, said = signature.role, parse(line.data)
         if role == "harmless" or (role not in ("fact", "exit", "outside") and _CODE.match(said.body)):
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...model.findings import Location
@@ -94,11 +95,16 @@ class KernelReader:
         self._boots = 0
         self._boot_lines: dict[str | None, int] = {}
         self.dropped = 0
-        self.cues = [Cue(f"XID {code}", _XID_CUE % code, self._take_xid) for code in _FLOODING_XIDS]
-        self.cues.append(Cue("XID", _XID_CUE % _OTHER_XIDS, self._take_xid))
-        signatures = [Cue(s.name, s.pattern, functools.partial(self._take, s)) for s in catalogue.of_log("kernel")]
+        self.cues = self._cues(catalogue)
+
+    @classmethod
+    @functools.lru_cache(maxsize=2)
+    def _cues(cls, catalogue: Catalogue) -> Sequence[Cue]:
+        xids = [Cue(f"XID {code}", _XID_CUE % code, cls._take_xid) for code in _FLOODING_XIDS]
+        xids.append(Cue("XID", _XID_CUE % _OTHER_XIDS, cls._take_xid))
+        signatures = catalogue.cues_of("kernel", cls._take)
         site = [cue for cue, s in zip(signatures, catalogue.of_log("kernel"), strict=True) if s.role == "harmless"]
-        self.cues = [*site, *self.cues, *(cue for cue in signatures if cue not in site)]
+        return [*site, *xids, *(cue for cue in signatures if cue not in site)]
 
     def faults(self) -> list[Fault]:
         bursts = [burst for bursts in self._bursts.values() for burst in bursts]
@@ -113,7 +119,7 @@ class KernelReader:
             event = _Event(meaning.cause, meaning.action, meaning.says, meaning.advice, cited, int(code))
             self._add("device", said, event, {"pci": address, "pid": pid or ""})
 
-    def _take(self, signature: Signature, line: Line) -> None:
+    def _take(self, line: Line, signature: Signature) -> None:
         said, fields = parse(line.data), signature.fields_in(line.data)
         (time, is_since_boot), role = _time_of(said), signature.role
         if role == "start":

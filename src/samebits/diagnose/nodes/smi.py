@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..catalogue import Catalogue, Signature
@@ -23,17 +24,19 @@ _BEGINNING = r"Timestamp {5,}: (?P<time>\w{3} \w{3} .{15,22})$|<timestamp>(?P<ti
 _ATTACHED = r"(?:Attached GPUs +: |<attached_gpus>)(?P<number>\d{1,4})"
 _FIELD = re.compile(r"\s*(?:[|+<=]|[\w .()/-]{2,45} : |[A-Z][\w .()/-]{2,50}$|GPU [0-9A-F]{4})|\w{3} \w{3} +\d+ \d\d:")
 _MARKS = ("NVSMI LOG", "NVIDIA-SMI", "<nvidia_smi_log")
+_MARKED_LINES = 6
 _SHOWS_HEALTH = re.compile(rb"HW Slowdown|_hw_slowdown|ECC Errors|<ecc_errors|Uncorr\. ECC")
 _MOST_FAULTS = 20_000
 
 
-def may_be_smi_output(text: bytes) -> bool:
+def may_be_smi_output(lines: Sequence[bytes]) -> bool:
+    text = b"\n".join(lines[:_MARKED_LINES])
     return any(mark.encode() in text for mark in _MARKS)
 
 
 def is_smi_output(lines: list[Said], head: bytes) -> bool:
     """Many jobs print it first, so all of the sample must be of it."""
-    is_marked = any(mark in said.body for said in lines[:6] for mark in _MARKS)
+    is_marked = any(mark in said.body for said in lines[:_MARKED_LINES] for mark in _MARKS)
     is_all = sum(_FIELD.match(said.body) is not None for said in lines) > 0.93 * len(lines) - 1
     return is_marked and is_all and _SHOWS_HEALTH.search(head) is not None
 
@@ -46,12 +49,17 @@ class SmiReader:
         self._faults: dict[tuple[Gpu, str], Fault] = {}
         self.gpus: set[Gpu] = set()
         self.attached = 0
-        self.cues = [Cue(s.name, s.pattern, functools.partial(self._take, s)) for s in catalogue.of_log("nvidia-smi")]
-        self.cues += [
-            Cue("nvidia-smi's GPUs", _GPU, self._take_gpu),
-            Cue("nvidia-smi", _BEGINNING, self._take_beginning),
+        self.cues = self._cues(catalogue)
+
+    @classmethod
+    @functools.lru_cache(maxsize=2)
+    def _cues(cls, catalogue: Catalogue) -> Sequence[Cue]:
+        return [
+            *catalogue.cues_of("nvidia-smi", cls._take),
+            Cue("nvidia-smi's GPUs", _GPU, cls._take_gpu),
+            Cue("nvidia-smi", _BEGINNING, cls._take_beginning),
+            Cue("nvidia-smi's counts", _ATTACHED, cls._take_count),
         ]
-        self.cues.append(Cue("nvidia-smi's counts", _ATTACHED, self._take_count))
 
     def faults(self) -> list[Fault]:
         """The general word for a slowdown goes without saying beside a particular one."""
@@ -74,7 +82,7 @@ class SmiReader:
         if len(self.gpus) < _MOST_FAULTS:
             self.gpus.add(self._gpu)
 
-    def _take(self, signature: Signature, line: Line) -> None:
+    def _take(self, line: Line, signature: Signature) -> None:
         said, fields = parse(line.data), signature.fields_in(line.data)
         if signature.role == "harmless" or not _is_current(line, fields) or (not self.gpus and "Pending" in said.body):
             return

@@ -58,10 +58,12 @@ def with_year(time: float, dates: Sequence[float]) -> float:
     """In the year that brings it nearest to one of these."""
     if has_year(time) or not dates:
         return time
-    moment, candidates = datetime.fromtimestamp(time), []
-    for date in dates:
-        for year in range((own := datetime.fromtimestamp(date).year) - 1, own + 2):
-            if (moment.month, moment.day) != (2, 29) or calendar.isleap(year):
-                candidate = moment.replace(year=year).timestamp()
-                candidates.append((abs(candidate - date), candidate))
-    return min(candidates, default=(0, time))[1]
+    moment, years = datetime.fromtimestamp(time), _years_around(tuple(dates))
+    is_leap_day = (moment.month, moment.day) == (2, 29)
+    candidates = [moment.replace(year=year).timestamp() for year in years if not is_leap_day or calendar.isleap(year)]
+    return min(candidates, key=lambda candidate: min(abs(candidate - date) for date in dates), default=time)
+
+
+@functools.lru_cache(maxsize=16)
+def _years_around(dates: tuple[float, ...]) -> list[int]:
+    return sorted({datetime.fromtimestamp(date).year + shift for date in dates for shift in (-1, 0, 1)})

@@ -6,6 +6,7 @@ import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from .patterns import Pattern, PatternSet
 from .windows import LINE_BYTES, Line, Window, bounds
@@ -15,11 +16,14 @@ FLOOD_LINES, _BYTES_FOR_A_LINE = 10_000, 50_000
 _LAST_WINDOWS = 2  # in which floods are read again, since a job dies at the end of its log
 
 
-@dataclass(frozen=True)
-class Cue:
+class Cue(NamedTuple):
     name: str
     pattern: str
-    take: Callable[[Line], object]
+    take: Callable[[Any, Line], object]  # is given its reader too, so that the readers of all files share their cues
+
+
+class Reader(Protocol):
+    cues: Sequence[Cue]
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,9 @@ def _chooser(patterns: tuple[str, ...]) -> PatternSet:
     return PatternSet(patterns)
 
 
-def scan(windows: Iterable[Window], cues: Sequence[Cue], on_window: Callable[[Window], None]) -> Scanned:
+def scan(windows: Iterable[Window], readers: Sequence[Reader], on_window: Callable[[Window], None]) -> Scanned:
     """A line goes to the first cue that it matches."""
-    scanner, waiting = _Scanner(cues), collections.deque[Window]()
+    scanner, waiting = _Scanner(readers), collections.deque[Window]()
     for window in windows:
         waiting.append(window)
         if len(waiting) > _LAST_WINDOWS + 1:
@@ -49,12 +53,17 @@ def scan(windows: Iterable[Window], cues: Sequence[Cue], on_window: Callable[[Wi
     for window in waiting:
         scanner.read(window, is_near_end=True)
         on_window(window)
-    return Scanned(waiting[-1], [cues[number].name for number in sorted(scanner.floods)])
+    return Scanned(waiting[-1], [scanner.cues[number].name for number in sorted(scanner.floods)])
 
 
 class _Scanner:
-    def __init__(self, cues: Sequence[Cue]) -> None:
-        self._cues, self._patterns = cues, tuple(cue.pattern for cue in cues)
+    def __init__(self, readers: Sequence[Reader]) -> None:
+        self.cues: list[Cue] = []
+        self._readers: list[Reader] = []  # of each cue
+        for reader in readers:
+            self.cues += reader.cues
+            self._readers += [reader] * len(reader.cues)
+        self._patterns = tuple([cue.pattern for cue in self.cues])
         self._counts = collections.Counter[int]()
         self._done = 0  # where in the whole text the last line ended
         self.floods: set[int] = set()
@@ -63,15 +72,16 @@ class _Scanner:
         if not is_near_end:
             allowed = FLOOD_LINES + window.offset // _BYTES_FOR_A_LINE
             self.floods.update(number for number, lines in self._counts.items() if lines > allowed)
-        muted = () if is_near_end else self.floods
-        finder = _finder(tuple(pattern for number, pattern in enumerate(self._patterns) if number not in muted))
-        chooser, data = _chooser(self._patterns), window.data
+        heard = self._patterns
+        if self.floods and not is_near_end:
+            heard = tuple(pattern for number, pattern in enumerate(heard) if number not in self.floods)
+        finder, chooser, data = _finder(heard), _chooser(self._patterns), window.data
         counted, number, position = window.start, window.number, max(window.start, self._done - window.offset)
         while (place := finder.find(data, position, window.end + LINE_BYTES)) is not None and place < window.end:
             start, end = bounds(data, place)
             number, counted = number + data.count(b"\n", counted, place), place
             if matching := chooser.matching(data[start:end]):
                 self._counts.update(matching)
-                self._cues[matching[0]].take(Line(window, start, end, number))
+                self.cues[matching[0]].take(self._readers[matching[0]], Line(window, start, end, number))
             position = end + 1
             self._done = window.offset + end
