@@ -31,6 +31,15 @@ class Spans:
             self._sums.append(0)
             address, target = address + run, target + run
 
+    def add_whole(self, numbers: list[int], addresses: list[int], sizes: list[int], targets: list[int]) -> None:
+        """Many tensors that are no shards. The caller keeps their storages."""
+        spans = [0] * (3 * len(numbers))
+        spans[0::3], spans[1::3] = addresses, sizes
+        self._spans.fromlist(spans)
+        self._targets.fromlist(targets)
+        self._sums.frombytes(bytes(8 * len(numbers)))
+        self._owners += numbers
+
     def copy(self, threads: int) -> None:
         """Any number of threads may call this. Each returns once the whole copy is done."""
         if native.KERNEL is not None and self._owners:

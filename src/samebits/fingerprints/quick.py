@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from operator import add, attrgetter, le
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,7 +28,15 @@ _DTYPES = {
 _dtype, _shape, _nbytes, _is_cpu = map(attrgetter, ("dtype", "shape", "nbytes", "is_cpu"))
 
 
-def ordinary_fingerprints(values: Sequence[Any]) -> list[int] | None:
+class Columns(NamedTuple):
+    storages: list[UntypedStorage]
+    addresses: list[int]
+    sizes: list[int]  # in bytes
+    dtypes: list[torch.dtype]
+    shapes: list[torch.Size]
+
+
+def ordinary_columns(values: Sequence[Any]) -> Columns | None:
     """None if any value needs more care. No loop runs in Python, and nothing is kept from call to call."""
     if native.KERNEL is None or not values or not _TYPES.issuperset(map(type, values)):
         return None
@@ -41,9 +49,15 @@ def ordinary_fingerprints(values: Sequence[Any]) -> list[int] | None:
         fit = map(le, map(add, addresses, sizes), map(add, starts, map(UntypedStorage.nbytes, storages)))
         if not (all(starts) and all(fit) and all(map(Tensor.is_contiguous, values))) or any(map(Tensor.is_neg, values)):
             return None
-        headers = array("Q", map(header, dtypes, map(_shape, values)))
+        return Columns(storages, addresses, sizes, dtypes, list(map(_shape, values)))
     except RuntimeError:  # sparse, nested, or without storage
         return None
+
+
+def ordinary_fingerprints(values: Sequence[Any]) -> list[int] | None:
+    if (columns := ordinary_columns(values)) is None or native.KERNEL is None:
+        return None
     spans = [0] * (3 * len(values))
-    spans[0::3], spans[1::3] = addresses, sizes
+    spans[0::3], spans[1::3] = columns.addresses, columns.sizes
+    headers = array("Q", map(header, columns.dtypes, columns.shapes))
     return native.KERNEL.sum_spans(spans, torch.get_num_threads(), headers)

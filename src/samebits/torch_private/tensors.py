@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch.utils import _pytree
 from .dtensors import is_dtensor, local_tensor
 
 tree_map = _pytree.tree_map
+_ORDINARY = {Tensor, torch.nn.Parameter}
+_version = operator.attrgetter("_version")
 
 
 def overrides_dispatch(tensor: Tensor) -> bool:
@@ -38,6 +41,13 @@ def version_of(tensor: Tensor) -> int:
         return tensor._version + (local_tensor(tensor)._version if is_dtensor(tensor) else 0)
     except RuntimeError:
         return 0
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    if _ORDINARY.issuperset(map(type, tensors)):
+        with contextlib.suppress(RuntimeError):
+            return list(map(_version, tensors))
+    return list(map(version_of, tensors))
 
 
 # Writes that version counters miss, such as those through `.data`

@@ -16,6 +16,7 @@ from ...torch_private import unobserved
 from ..buffers import Buffer, tensor_on
 from ..shards import Local
 from ..spans import Spans
+from .sources import Sources
 
 Task = tuple[int, Local, int]  # a number to give the sum under, the source, and where in the buffer it goes
 
@@ -23,17 +24,21 @@ Task = tuple[int, Local, int]  # a number to give the sum under, the source, and
 class Copy:
     """Of some tensors. It has begun on each CUDA device; in host memory, it goes on while a thread is in `work`."""
 
-    def __init__(self, buffer: Buffer, tasks: Sequence[Task], are_ordinary: Sequence[bool]) -> None:
-        self._buffer, self._spans = buffer, Spans()
+    def __init__(self, buffer: Buffer, sources: Sources, starts: Sequence[int], numbers: Sequence[int]) -> None:
+        self._buffer, self._sources, self._spans = buffer, sources, Spans()  # the sources keep their memory
         self._apart: list[tuple[Task, int | Pending]] = []
         self._events: list[tuple[torch.device, Any]] = []
+        addresses, forms, unusual, base = sources.addresses, sources.forms, sources.unusual, buffer.address
+        usual = [number for number in numbers if number not in unusual]
+        columns = [addresses[n] for n in usual], [forms[n][2] for n in usual], [base + starts[n] for n in usual]
+        self._spans.add_whole(usual, *columns)
         others: dict[torch.device, list[Task]] = defaultdict(list)
-        for task in tasks:
-            tensor = task[1].tensor
-            if native.KERNEL is not None and tensor.is_cpu and are_ordinary[task[0]]:
-                self._spans.add(task[0], task[1], buffer.address + task[2])
-            elif tensor.nbytes:
-                others[tensor.device].append(task)
+        for number in filter(unusual.__contains__, numbers):
+            source, is_simple = unusual[number]
+            if native.KERNEL is not None and source.tensor.is_cpu and is_simple:
+                self._spans.add(number, source, base + starts[number])
+            elif source.tensor.nbytes:
+                others[source.tensor.device].append((number, source, starts[number]))
         for device, on_device in others.items():
             if device.type == "cuda":
                 self._start_on_side_stream(device, on_device)
@@ -48,7 +53,7 @@ class Copy:
         for device, event in self._events:
             torch.cuda.current_stream(device).wait_event(event)
 
-    def sums(self, names: Sequence[str]) -> dict[int, int]:
+    def sums(self) -> dict[int, int]:
         """What did not go through the fused loop is compared with its copy here."""
         for _, event in self._events:
             event.synchronize()
@@ -58,7 +63,8 @@ class Copy:
             copied = finish_sums(start_sums([(self._target(task), task[1].positions) for task, _ in self._apart]))
         for ((number, *_), _), of_live, of_copy in zip(self._apart, live, copied, strict=True):
             if of_live != of_copy:
-                raise CheckpointError(f"the copy of {names[number]} is not the live tensor: it changed meanwhile")
+                name = self._sources.keys[number]
+                raise CheckpointError(f"the copy of {name} is not the live tensor: it changed meanwhile")
             totals[number] = of_live
         return totals
 

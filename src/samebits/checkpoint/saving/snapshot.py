@@ -9,21 +9,18 @@ from typing import Any
 
 import torch
 
-from ...fingerprints.tensors import has_data, is_ordinary
 from ...model.errors import CheckpointError
 from ...model.wording import listed
 from ...torch_private import unobserved
-from ...torch_private.tensors import version_of
+from ...torch_private.tensors import versions_of
 from ..buffers import Buffer
-from ..reading.tensors import ITEM_SIZES
-from ..shards import Local, dtype_name, local_of
+from ..shards import Local, dtype_name
 from ..state.trees import Dumped, flatten
 from ..state.values import dump
 from ..stored.manifest import STRUCTURE, Item, Piece, as_text, of_bytes
-from .copying import Copy, Task
+from .copying import Copy
 from .image import Image, lay_out
-
-_DTYPES = frozenset(getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name))
+from .sources import Sources
 
 
 @dataclass(frozen=True)
@@ -42,25 +39,20 @@ class Snapshot:
     def __init__(self, roots: Mapping[str, Any], buffer: Buffer, late: Container[int]) -> None:
         leaves, self.structure = flatten(roots)
         self._values = leaves.values | {STRUCTURE: self.structure}
-        self._numbers: dict[str, int] = {}  # tied weights have one
-        self._keys: list[str] = []
-        self._live: list[torch.Tensor] = []
-        self._are_ordinary: list[bool] = []
         with unobserved():
-            sources = self._distinct(leaves.tensors)
-            self._image = lay_out(buffer, [(s.tensor.dtype, s.tensor.shape, s.tensor.nbytes) for s in sources])
-            self._view, self._sources = buffer.view, sources
-            self._versions = list(map(version_of, self._live))
-            tasks: tuple[list[Task], list[Task]] = [], []
-            for number, (source, start) in enumerate(zip(sources, self._image.starts, strict=True)):
-                tasks[source.tensor.data_ptr() in late].append((number, source, start))
-            self._copies = [Copy(buffer, part, self._are_ordinary) for part in tasks]
+            self._sources = sources = Sources(leaves.tensors)
+            self._image, self._view = lay_out(buffer, sources.forms), buffer.view
+            self._versions = versions_of(sources.live)
+            numbers: tuple[list[int], list[int]] = [], []
+            for number, address in enumerate(sources.addresses):
+                numbers[address in late].append(number)
+            self._copies = [Copy(buffer, sources, self._image.starts, part) for part in numbers]
         now, later = self._copies
         now.work(torch.get_num_threads())
         now.hold_devices()
         self._failure: CheckpointError | None = None
-        self._look_for_writes(tasks[0], "was written to while save() copied it. Is another thread at work on it?")
-        self._late_tasks, self._later = tasks[1], later if tasks[1] else None
+        self._look_for_writes(numbers[0], "was written to while save() copied it. Is another thread at work on it?")
+        self._late, self._later = numbers[1], later if numbers[1] else None
         self._looking = threading.Lock()
 
     @property
@@ -77,12 +69,12 @@ class Snapshot:
     def finish(self) -> Contents:
         """For the thread in the background."""
         self._copies[1].work(threads=1)
-        sums = {number: value for copy in self._copies for number, value in copy.sums(self._keys).items()}
-        items = [_describe(key, self._sources[n], sums.get(n, 0)) for key, n in self._numbers.items()]
+        sources, sums = self._sources, {number: value for copy in self._copies for number, value in copy.sums().items()}
+        items = [_describe(key, sources, number, sums.get(number, 0)) for key, number in sources.numbers.items()]
         dumped = {k: v.data if isinstance(v, Dumped) else dump(k, v) for k, v in self._values.items()}
         items += [Item(key, [Piece(of_bytes(data))]) for key, data in dumped.items()]
         self.require_intact()
-        return Contents(items, [*self._numbers.values(), *dumped.values()], self._image, self._view)
+        return Contents(items, [*sources.numbers.values(), *dumped.values()], self._image, self._view)
 
     def require_intact(self, is_last: bool = False) -> None:
         """A version counter moves only as a write ends, so this is asked again as late as can be."""
@@ -90,38 +82,30 @@ class Snapshot:
         if self._failure is not None:
             raise self._failure
 
-    def _distinct(self, tensors: Mapping[str, torch.Tensor]) -> list[Local]:
-        sources: list[Local] = []
-        seen: dict[object, int] = {}
-        for key, tensor in tensors.items():
-            source = local_of(tensor)
-            local = source.tensor
-            if not ((is_simple := is_ordinary(local)) or has_data(local)) or local.dtype not in _DTYPES:
-                raise CheckpointError(f"cannot save {key}: it is a {local.dtype} tensor without data on {local.device}")
-            view = local.data_ptr(), local.dtype, is_simple or (local.stride(), local.is_conj(), local.is_neg())
-            number = self._numbers[key] = seen.setdefault((view, local.shape, source[1:]), len(sources))
-            if number == len(sources):
-                sources.append(source)
-                self._keys.append(key)
-                self._live.append(tensor)
-                self._are_ordinary.append(is_simple)
-        return sources
-
     def _look_for_broken_promise(self, is_last: bool) -> None:
         with self._looking:
             if self._later is not None:
                 advice = "With lazy=True, only an optimizer that the Checkpointer was given may write to it."
-                self._look_for_writes(self._late_tasks, f"was written to between save() and the next step. {advice}")
+                self._look_for_writes(self._late, f"was written to between save() and the next step. {advice}")
             if is_last:
                 self._later = None
 
-    def _look_for_writes(self, tasks: list[Task], complaint: str) -> None:
-        written = [self._keys[n] for n, _, _ in tasks if version_of(self._live[n]) != self._versions[n]]
+    def _look_for_writes(self, numbers: list[int], complaint: str) -> None:
+        keys, live, before = self._sources.keys, self._sources.live, self._versions
+        now = versions_of([live[number] for number in numbers])
+        written = [keys[number] for number, version in zip(numbers, now, strict=True) if version != before[number]]
         if written and self._failure is None:
             self._failure = CheckpointError(f"{listed(written)} {complaint}")
 
 
-def _describe(key: str, source: Local, keyed_sum: int) -> Item:
+def _describe(key: str, sources: Sources, number: int, keyed_sum: int) -> Item:
+    if number in sources.unusual:
+        return _describe_unusual(key, sources.unusual[number][0], keyed_sum)
+    dtype, shape = sources.forms[number][0], tuple(sources.forms[number][1])
+    return Item(key, [Piece(as_text(keyed_sum), (0,) * len(shape), shape)], dtype_name(dtype), shape, device="cpu")
+
+
+def _describe_unusual(key: str, source: Local, keyed_sum: int) -> Item:
     tensor = source.tensor
     is_held = tensor.numel() > 0 or 0 in source.whole
     shape = tuple(tensor.shape) if tensor.numel() else source.whole

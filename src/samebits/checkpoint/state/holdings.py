@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -70,10 +71,11 @@ class Holdings:
         return users | {name: part.capture() for name, part in parts.items()}
 
     def addresses_of_optimized(self) -> set[int]:
-        tensors = (
-            torch_private.local_part(t) for optimizer in self._hooked.values() for t in tensors_owned_by(optimizer)
-        )
-        return {tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided}
+        tensors = [tensor for optimizer in self._hooked.values() for tensor in tensors_owned_by(optimizer)]
+        if {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors)):
+            with contextlib.suppress(RuntimeError):  # one of them is sparse
+                return set(map(torch.Tensor.data_ptr, tensors))
+        return {local.data_ptr() for local in map(torch_private.local_part, tensors) if local.layout is torch.strided}
 
     def parts(self) -> dict[str, Part]:
         """Made for each use, since a model may gain and lose modules."""

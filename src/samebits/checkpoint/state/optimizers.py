@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,9 +20,9 @@ def weights_in(optimizer: Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def tensors_owned_by(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    states = (state.values() for state in optimizer.state.values() if isinstance(state, dict))
-    return (v for v in itertools.chain(weights_in(optimizer), *states) if isinstance(v, torch.Tensor))
+def tensors_owned_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    values = [value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()]
+    return [*weights_in(optimizer), *(value for value in values if isinstance(value, torch.Tensor))]
 
 
 def stepping_core(optimizer: Any) -> Optimizer:
@@ -74,6 +74,11 @@ class OptimizerPart(Part):
         return ((weight, states[number]) for number, weight in pairs if isinstance(states.get(number), dict))
 
 
+@functools.lru_cache(maxsize=1024)
+def _form_of(dtype: torch.dtype, shape: torch.Size) -> str:
+    return form(dtype_name(dtype), shape)
+
+
 def _address(tensor: torch.Tensor) -> int:
     address: int = torch_private.local_part(tensor).data_ptr() if tensor.layout is torch.strided else 0
     return address
@@ -91,7 +96,7 @@ class OptimizedWeights(Part):
             "values": {number: weight for number, weight in enumerate(weights) if id(weight) not in self._names},
             "groups": [len(group["params"]) for group in self._optimizer.param_groups],
             "names": [self._names.get(id(weight)) for weight in weights],
-            "forms": [form(dtype_name(weight.dtype), weight.shape) for weight in weights],
+            "forms": [_form_of(weight.dtype, weight.shape) for weight in weights],
         }
 
     def fit(self, saved: Any, origin: Origin) -> None:

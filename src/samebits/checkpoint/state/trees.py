@@ -32,7 +32,9 @@ class Leaves:
     values: dict[str, Any] = field(default_factory=dict)
 
     def add(self, key: str, value: Any) -> None:
-        if type(value) in _IMMUTABLE:
+        if type(value) in _ORDINARY and value.layout is torch.strided and not (value.is_quantized or value.is_nested):
+            self.tensors[key] = value  # what `is_dense` would say, without its calls
+        elif type(value) in _IMMUTABLE:
             self.values[key] = value
         elif isinstance(value, torch.Tensor) and is_dense(value):
             self.tensors[key] = value
@@ -103,8 +105,8 @@ class _Walk:
         if type(value) not in _ORDINARY:
             if depth > MAX_DEPTH:
                 raise CheckpointError(f"{key[:100]} contains itself, or is nested more than {MAX_DEPTH} deep")
-            if isinstance(value, Mapping):
-                alike = _empty_like(value)
+            if type(value) is dict or isinstance(value, Mapping):
+                alike = {} if type(value) is dict else _empty_like(value)
                 for name, item in value.items():
                     alike[name] = self._walk(f"{key}.{name!s}", item, depth + 1)
                 return alike
