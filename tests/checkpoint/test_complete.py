@@ -174,6 +174,21 @@ class Unusual(nn.Module):
         self.calls = state["calls"]
 
 
+def test_many_tensors_with_ties_and_unusual_ones_among_them(tmp_path):
+    def state(seed):
+        torch.manual_seed(seed)
+        tensors = {f"t{number}": torch.randn(1000, 2) for number in range(900)}
+        unusual = {"t300": tensors["t300"].T, "t301": torch.empty(0), "t302": tensors["t1"][:10]}
+        return tensors | unusual | {f"t{number}": tensors["t0"] for number in range(600, 900)}
+
+    saved, fresh = state(0), state(1)
+    with Checkpointer(tmp_path, saved) as checkpoints:
+        checkpoints.save(1)
+    Checkpointer(tmp_path, fresh).restore()
+    assert all(torch.equal(fresh[name], tensor) for name, tensor in saved.items())
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.distcp")) < 800 * 8000  # the tied one stands once
+
+
 def test_tied_lazy_compiled_and_extra_state(tmp_path):
     model, fresh = Unusual(), Unusual()
     model.late(torch.ones(1, 3))
