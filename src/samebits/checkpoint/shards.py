@@ -36,7 +36,3 @@ def local_of(tensor: torch.Tensor) -> Local:
     if tensor.device_mesh.get_coordinate() is None:  # type: ignore[attr-defined]
         local = local.new_empty((0,) * max(len(shape), 1))
     return Local(local, shape, *shard_of(tensor))
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ..buffers import Buffer
-from ..shards import dtype_name
 from .archives import ALIGNMENT, frame
 
 Form = tuple[torch.dtype, tuple[int, ...], int]  # a tensor's dtype, shape and size in bytes

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...model.errors import CheckpointError
 from ...model.wording import listed
 from ...torch_private import unobserved
 from ...torch_private.tensors import versions_of
 from ..buffers import Buffer
-from ..shards import Local, dtype_name
+from ..shards import Local
 from ..state.trees import Dumped, flatten
 from ..state.values import dump
 from ..stored.manifest import STRUCTURE, Item, Piece, as_text, of_bytes

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...fingerprints.values import MAX_DEPTH
-from ..shards import dtype_name
 from .parts import Origin, Part, Stored, form, key_changes, refuse
 
 _Path = tuple[Any, ...]

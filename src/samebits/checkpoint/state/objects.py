@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ...fingerprints.definition import dtype_name
 from ...parallel import keys
-from ..shards import dtype_name
 from ..stored.manifest import OWN
 from . import generators
 from .loaders import Position

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from ... import torch_private
-from ..shards import dtype_name
+from ...fingerprints.definition import dtype_name
 from .objects import TensorPart
 from .parts import Origin, Part, Stored, form, refuse
 from .trees import leaves_by_path

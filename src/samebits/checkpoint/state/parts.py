@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from ... import torch_private
+from ...fingerprints.definition import dtype_name
 from ...fingerprints.tensors import has_data
 from ...model.errors import CheckpointMismatchError
 from ...model.wording import first_few
 from ...torch_private.tensors import version_of
 from ..buffers import ask_for_huge_pages
-from ..shards import dtype_name
 from ..stored.manifest import Item
 from .values import device_of_kind
 
