@@ -73,7 +73,7 @@ def _installed_program(main: str) -> str:
             found = _ENTRY_POINT.search(script.read(2048))
     except OSError:
         return ""
-    return found[1].decode() if found else ""
+    return found[1].decode() if found and found[1] != b"_pytest" else ""  # which runs the user's code, and is none
 
 
 def caller(beyond: int = OURS, through: tuple[str, ...] = ()) -> FrameType | None:
