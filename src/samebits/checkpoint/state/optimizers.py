@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -58,7 +59,9 @@ class OptimizerPart(Part):
                     stored.allocate(like=weight)
 
     def load(self, saved: Any, origin: Origin) -> None:
-        self._optimizer.load_state_dict(saved)
+        with warnings.catch_warnings():  # newer releases of torch warn of the cast that is undone below
+            warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+            self._optimizer.load_state_dict(saved)
         # That casts all state to the dtype of its weight, which would round float32 moments of bfloat16 weights.
         for weight, state in self._by_weight(saved):
             loaded = self._optimizer.state.get(weight, {})
