@@ -160,13 +160,28 @@ def test_no_damage_to_our_checkpoints_goes_unseen(tmp_path, ours):
     campaign.run(harness, tmp_path, 15, naming="changed")
 
 
+def rewrite_manifest(step, change):
+    """With a fingerprint that is right."""
+    fields = json.loads((step / "manifest.json").read_bytes())
+    del fields["fingerprint"]
+    text = mutations.as_json(change(fields), separators=(",", ":"))
+    (step / "manifest.json").write_bytes(text[:-1] + f',"fingerprint":"{of_bytes(text)}"}}'.encode())
+
+
+def test_no_memory_is_taken_for_a_shape_that_the_pieces_do_not_fill(tmp_path, monkeypatch, ours):
+    def enlarged(fields):
+        next(item for item in fields["items"] if item["key"] == "model.weight")["shape"][0] = 2**62
+        return fields
+
+    monkeypatch.chdir(tmp_path)
+    rewrite_manifest(copy_of(ours[0]), enlarged)
+    with pytest.raises(samebits.CheckpointError, match=r"is damaged: .* model\.weight"):
+        samebits.export_safetensors("changed", "out")
+
+
 def test_manifests_with_odd_contents(tmp_path, ours):
     def harness(rng):
-        path = copy_of(ours[0]) / "manifest.json"
-        fields = json.loads(path.read_bytes())
-        del fields["fingerprint"]
-        text = mutations.as_json(mutations.of_tree(rng, fields), separators=(",", ":"))
-        path.write_bytes(text[:-1] + f',"fingerprint":"{of_bytes(text)}"}}'.encode())
+        rewrite_manifest(copy_of(ours[0]), lambda fields: mutations.of_tree(rng, fields))
         shown(verify_checkpoints("changed"))
         samebits.export_safetensors("changed", "out") if rng.random() < 0.3 else restored()
 

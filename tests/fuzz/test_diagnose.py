@@ -1,11 +1,14 @@
 """Logs, dumps, metrics, events and signatures, through `diagnose`."""
 
 import bz2
+import contextlib
 import gzip
 import json
 import lzma
 import pickle
 import re
+import socketserver
+import threading
 from pathlib import Path
 
 import incidents as made
@@ -14,7 +17,11 @@ from fuzz import campaign, mutations
 from fuzz.campaign import SAMPLES, shown
 
 from samebits.diagnose.catalogue import load_catalogue
-from samebits.diagnose.metrics.series import METRICS
+from samebits.diagnose.metrics.prometheus import Asking, fetch_metrics
+from samebits.diagnose.metrics.series import METRICS, Metrics
+from samebits.model.errors import UsageError
+from samebits.model.findings import Finding
+from samebits.watch.kernel_log import dated, recent_faults, with_its_cause
 
 parse_pattern = (getattr(re, "_parser", None) or __import__("sre_parse")).parse
 CLASSES = {"DIGIT": "0123456789", "SPACE": " ", "WORD": "ab_19"}
@@ -84,6 +91,66 @@ def test_logs(tmp_path):
     campaign.run(harness, tmp_path, 20, naming="given")
 
 
+def test_damage_to_a_packed_log_hides_no_fault(tmp_path):
+    log = made.dmesg(*((at, "usb 1-2: probe failed") for at in range(30)), (40, made.xid(79))).encode()
+
+    def harness(rng):
+        Path("given").write_bytes(mutations.of_bytes(rng, rng.choice([bz2.compress, lzma.compress, packed])(log)))
+        assert made.diagnose(".").verdict != "healthy"
+
+    campaign.run(harness, tmp_path, 20, naming="given")
+
+
+def test_the_kernel_log_of_a_watched_node(tmp_path):
+    failure = Finding("crash", "Rank 1 failed.", ranks=(1,), time=made.NOON, node="node-0")
+
+    def harness(rng):
+        record = dated(mutations.of_text(rng, f"3,912,8123400000,-;{made.xid(79)}\n".encode()))
+        Path("given").write_bytes(record + mutations.of_text(rng, rng.choice(LOGS[3:6]).encode()))
+        with_its_cause(failure, {"node-0": recent_faults("given", load_catalogue())}, 0)
+
+    campaign.run(harness, tmp_path, 20)
+
+
+def test_the_replies_of_a_server(tmp_path, monkeypatch):
+    body = made.saved_query(*made.busy_node(minutes=2)[:1]).encode()
+    heads = [b"200 OK", b"200 OK", b"400 Bad Request", b"302 Found\r\nLocation: http://[::1]/login"]
+
+    class Server(socketserver.StreamRequestHandler):
+        reply = b""
+
+        def handle(self):
+            while self.rfile.readline().strip():
+                pass
+            with contextlib.suppress(OSError):
+                self.wfile.write(Server.reply)
+
+    def harness(rng):
+        text = rng.choice([body, body, b'{"status": "error", "error": "no"}'])
+        text = mutations.of_json(rng, text) if rng.random() < 0.5 else text
+        sized = b"Content-Length: %d\r\n\r\n%s" % (len(text), text)
+        chunked = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(text), text)
+        reply = b"HTTP/1.1 " + rng.choice(heads) + b"\r\n" + rng.choice([sized, chunked])
+        Server.reply = mutations.of_text(rng, reply[:90]) + reply[90:] if rng.random() < 0.5 else reply
+        Path("reply").write_bytes(Server.reply)
+        fetch_metrics(url, made.NOON - 600, made.NOON, Asking(), Metrics())
+
+    monkeypatch.setenv("no_proxy", "*")
+    with socketserver.TCPServer(("127.0.0.1", 0), Server) as server:
+        url = f"http://127.0.0.1:{server.server_address[1]}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            campaign.run(harness, tmp_path, 30, naming=url)
+            for Server.reply in (
+                b'HTTP/1.1 400 No\r\n\r\n{"status":' + b"[" * 1900,
+                b"HTTP/1.1 300 No\r\nLocation: //[\r\n\r\n",
+            ):
+                with pytest.raises(UsageError, match="no reason"):
+                    fetch_metrics(url, made.NOON - 600, made.NOON, Asking(), Metrics())
+        finally:
+            server.shutdown()
+
+
 def packed(data):
     return gzip.compress(data, mtime=0)
 
@@ -151,7 +218,7 @@ def test_the_events_and_the_report_of_a_watch(tmp_path):
 
 def test_the_signatures_of_a_site(tmp_path):
     fields = ["rank", "member", "pid", "status", "signal", "size", "place", "pci", "index", "time", "host", "job"]
-    fields += ["number", "op", "elements", "absent", "closed", "spawned", "local", "seconds", "code"]
+    fields += ["number", "op", "elements", "absent", "closed", "spawned", "local", "seconds", "code", "epoch"]
     roles = ["fault", "vague", "timeout", "echo", "outside", "exit", "ended", "hint", "start", "finished", "fact"]
 
     def harness(rng):

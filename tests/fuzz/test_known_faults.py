@@ -3,6 +3,8 @@
 import contextlib
 import json
 import math
+import pickle
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -25,6 +27,8 @@ from samebits.runs.reading import read_samples, read_trace
 from samebits.runs.reports import read_report
 from samebits.runs.store import Store
 from samebits.watch.detectors.losses import Losses
+from samebits.watch.history import Entry, History
+from samebits.watch.kernel_log import dated
 from samebits.watch.launchers import Torchrun
 
 
@@ -135,3 +139,23 @@ def test_groups_of_a_sites_pattern_that_catch_something_else():
     write(Path("site"), f'[[signature]]\nname = "fan"\nlog = "nvidia-smi"\ncause = "throttling"\npattern = "{pattern}"')
     (finding,) = made.diagnose(".", log="Fan has stopped\n", signatures=["site"]).findings
     assert (finding.cause, finding.gpus) == ("throttling", ())
+
+
+def test_two_checkpoints_in_one_archive_are_not_taken_for_the_last():
+    with zipfile.ZipFile("given", "w") as archive:
+        archive.writestr("first/", "")
+        archive.writestr("first/version", "3")
+        archive.writestr("second/data.pkl", pickle.dumps(2)), archive.writestr("third/data.pkl", pickle.dumps(3))
+    with pytest.raises(FormatError, match="several checkpoints"):
+        read_checkpoint("given")
+
+
+def test_a_kernels_record_from_the_far_future():
+    assert dated(b"3,912,%d,-;text" % 10**24) == b""
+
+
+def test_a_step_that_the_history_cannot_hold_costs_no_other():
+    history, sound = History(Path("steps")), Entry(1, 2, 3, 1, 0.0, False)
+    history.put(0, sound), history.put(1, sound._replace(weights=2**64)), history.put(-1, sound)
+    assert (history.get(0), history.end) == (sound, 1)
+    history.close()

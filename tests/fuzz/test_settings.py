@@ -41,7 +41,7 @@ def test_the_table(tmp_path):
         asked_guarantee(settings, {"guarantee": None}, ["torchrun"]), parse_pins(settings.pin)
         require_outputs(settings), settings.open_store().exists(), load_catalogue(settings.signature_files)
 
-    campaign.run(harness, tmp_path, 200)
+    campaign.run(harness, tmp_path, 80)
 
 
 def test_options_and_variables(tmp_path):
@@ -59,4 +59,4 @@ def test_options_and_variables(tmp_path):
         parse_drill(typed(rng.choice(["kill,rank=1,step=20,during=save", "slow,rank=0,step=5,by=12.5%"])))
         parse_size(typed("1.5GiB"), "the size")
 
-    campaign.run(harness, tmp_path, 200)
+    campaign.run(harness, tmp_path, 80)

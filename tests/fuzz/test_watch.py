@@ -1,5 +1,6 @@
 """What `watch` reads: its ledger and history, the pulses of ranks, and the messages of other nodes."""
 
+import contextlib
 import json
 import shutil
 import socket
@@ -12,11 +13,11 @@ from fuzz.campaign import SAMPLES, shown
 
 from samebits.model import pulses
 from samebits.runs.reading import decode
-from samebits.watch import orders, policy
+from samebits.watch import fleet, orders, policy
 from samebits.watch.attempt import Attempt
 from samebits.watch.course import Wishes
 from samebits.watch.detectors.hangs import Hangs
-from samebits.watch.fleet import encode_order
+from samebits.watch.fleet import encode_news, encode_order
 from samebits.watch.launchers import Shape
 from samebits.watch.ledger import JobFolder
 from samebits.watch.link import Link
@@ -126,5 +127,14 @@ def test_orders_and_the_control_file(tmp_path):
         if isinstance(order, orders.Launch):
             read = pulses.Control.parse(json.dumps(asdict(order.control)).encode())
             assert repr(read) == repr(order.control)
+
+    campaign.run(harness, tmp_path, 100)
+
+
+def test_the_news_of_another_node(tmp_path):
+    def harness(rng):
+        news = encode_news([(name, b"".join(lines[:3])) for name, lines in files_of(rng).items()])
+        with contextlib.suppress(msgspec.DecodeError):  # the leader takes that node for lost
+            list(fleet._decoded("node-1", [mutations.of_bytes(rng, news)]))
 
     campaign.run(harness, tmp_path, 100)

@@ -49,12 +49,13 @@ class History:
         return entry if entry and entry.world_size else None
 
     def put(self, step: int, entry: Entry) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, struct.error):  # the second for the numbers of a damaged pulse
+            packed, header = _ENTRY.pack(*entry), _HEADER.pack(_MAGIC, HISTORY_FORMAT, step)
             if self.first == self.end or not self.first <= step <= self.end + _CHUNK_ENTRIES:
                 os.ftruncate(self._descriptor, 0)
                 self.first = self.end = step
-                os.pwrite(self._descriptor, _HEADER.pack(_MAGIC, HISTORY_FORMAT, step), 0)
-            os.pwrite(self._descriptor, _ENTRY.pack(*entry), self._place(step))
+                os.pwrite(self._descriptor, header, 0)
+            os.pwrite(self._descriptor, packed, self._place(step))
             self.end = max(self.end, step + 1)
 
     def forget_from(self, step: int) -> None:
@@ -70,7 +71,7 @@ class History:
 
     def steps_with(self, weights: int) -> Iterator[int]:
         """The latest first."""
-        needle = struct.pack("<Q", weights)
+        needle = struct.pack("<Q", weights % 2**64)
         for end in range(self.end, self.first, -_CHUNK_ENTRIES):
             start = max(end - _CHUNK_ENTRIES, self.first)
             data = os.pread(self._descriptor, (end - start) * _ENTRY.size, self._place(start))

@@ -49,6 +49,9 @@ def read_archive(region: Region) -> Leaves | None:
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
         return None
+    names = [entry.filename.partition("/")[2] for entry in archive.infolist() if not entry.is_dir()]
+    if len(set(names)) < len(names):  # of which only the last would be compared
+        raise FormatError("its zip archive holds several checkpoints, or a member twice; unpack it first")
     if min(entry.header_offset for entry in entries.values()):  # zipfile would quietly read only the last
         raise FormatError("it is several archives in a row, like a data file of DCP; for that, give its folder")
     if "constants.pkl" in entries:

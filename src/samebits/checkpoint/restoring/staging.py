@@ -87,10 +87,10 @@ def whole_box(item: Item) -> Box:
 
 def _assemble(fetcher: Fetcher, item: Item, box: Box) -> torch.Tensor:
     """From another sharding. Only the rows that overlap are read, a few at a time."""
-    tensor = torch.empty(tuple(map(len, box)), dtype=_dtype(item), device="cpu")
     overlaps = [(piece, common) for piece in item.pieces if volume(common := overlap(piece.box, box))]
     if sum(volume(common) for _, common in overlaps) != volume(box):
         raise DamagedCheckpointError(f"it does not hold this rank's part of {item.key}")
+    tensor = torch.empty(tuple(map(len, box)), dtype=_dtype(item), device="cpu")
     for piece, common in overlaps:
         row_bytes = piece.place.size // piece.shape[0]
         at_once = max(_ROWS_BYTES // row_bytes, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import concurrent.futures
+import contextlib
 import http.client
 import json
 import math
@@ -124,12 +125,13 @@ def _explanation(error: urllib.error.HTTPError) -> str:
     if error.code in (401, 403):
         return "it wants a token that it accepts, in --token-file or SAMEBITS_PROMETHEUS_TOKEN"
     if error.code in range(300, 400):
-        target = urllib.parse.urljoin(error.url, error.headers.get("Location", ""))
-        return f"if {shown(target)[:200]} is the right address, give that"
+        with contextlib.suppress(ValueError):
+            target = urllib.parse.urljoin(error.url, error.headers.get("Location", ""))
+            return f"if {shown(target)[:200]} is the right address, give that"
     try:
         text = error.read(2000).decode(errors="replace")
         return (
             str(json.loads(text)["error"])[:300] if text.startswith('{"status"') else text.strip()[:200] or "no reason"
         )
-    except (OSError, http.client.HTTPException, ValueError, KeyError):
+    except (OSError, http.client.HTTPException, ValueError, KeyError, RecursionError):
         return "no reason"
