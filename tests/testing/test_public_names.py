@@ -13,7 +13,6 @@ MODEL = torch.nn.Linear(2, 2)
 STATE = {"model": MODEL}
 WRONG = {
     "directory must be a path": (UsageError, lambda: Checkpointer(STATE, "saves")),
-    "timeout must be a positive number, not 0": (UsageError, lambda: Checkpointer("saves", STATE, timeout=0)),
     "timeout must be a positive number, not None": (UsageError, lambda: InvariantDataParallel(MODEL, 2, timeout=None)),
     "checkpoint must be a path": (UsageError, lambda: samebits.export_safetensors(STATE, "model.safetensors")),
     "file must be a path": (UsageError, lambda: samebits.export_safetensors("saves", None)),

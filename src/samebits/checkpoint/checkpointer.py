@@ -22,7 +22,7 @@ from ..model.errors import (
     UsageError,
 )
 from ..model.files import path_text
-from ..model.numbers import positive_number, whole_number
+from ..model.numbers import whole_number
 from ..probe.supervisor import supervisor
 from .buffers import Buffer
 from .interruptions import USE_A_FLAG, is_called_from, is_in_signal_handler
@@ -75,7 +75,7 @@ class Checkpointer:
     ) -> None:
         if keep is not None and whole_number(keep, "keep") < 1:
             raise UsageError("keep must be at least 1, or None to keep all")
-        directory, timeout = path_text(directory, "directory"), positive_number(timeout, "timeout")
+        directory = path_text(directory, "directory")
         self._storage, self._options = open_storage(directory, storage_options), storage_options
         self._location = os.path.realpath(self._storage.name_of())
         self._is_lazy, self._has_memory, self._group, self._timeout = lazy, memory, group, timeout

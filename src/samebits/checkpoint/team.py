@@ -13,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 from ..model.errors import CheckpointError, DamagedCheckpointError, SamebitsError
+from ..model.numbers import positive_number
 from ..torch_private.groups import gloo_twin, is_in_group
 from .state.values import as_bytes
 
+_LONGEST_TIMEOUT = 1e8  # seconds
 _Mine = TypeVar("_Mine")
 _Answer = TypeVar("_Answer")
 
@@ -27,8 +29,10 @@ class Team:
             raise CheckpointError("this rank is not in the group that was given")
         if is_in_group() and dist.get_world_size(group) > 1:
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+            is_endless = isinstance(timeout, int | float) and timeout > _LONGEST_TIMEOUT
+            self._timeout = positive_number(_LONGEST_TIMEOUT if is_endless else timeout, "timeout")
             try:
-                self._group = gloo_twin(group, timeout)
+                self._group = gloo_twin(group, self._timeout)
             except RuntimeError as error:
                 raise self._lost(error) from error
 
