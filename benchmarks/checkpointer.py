@@ -210,8 +210,10 @@ def main(mib, layers):
     print(f"\n{job.size / 2**20:,.0f} MiB in {len(job.tensors):,} tensors")
     with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
         os.chdir(folder)
-        for measure in (measure_memory, measure_default, measure_lazy, measure_restore, measure_loop):
+        for measure in (measure_memory, measure_default, measure_lazy, measure_restore):
             measure(job)
+        if mib <= 1024 and layers <= 12:  # beyond, its 400 steps and saves take longer than all the rest
+            measure_loop(job)
 
 
 if __name__ == "__main__":
