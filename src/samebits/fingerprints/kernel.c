@@ -17,7 +17,6 @@ enum {
     BLOCK_WORDS = 256,
     BLOCK_BYTES = 4 * BLOCK_WORDS,
     STREAMS = 4,
-    PREFETCH_BYTES = 512,
     GATHER_BYTES = 16 << 10,
     BYTES_PER_NEW_THREAD = 4 << 20, /* below these, a thread costs more than it saves */
     BYTES_PER_POOL_THREAD = 128 << 10,
@@ -26,6 +25,8 @@ enum {
     MAX_THREADS = 64,
     MAX_DIMS = 64,
 };
+
+static u64 prefetch_bytes = 512;
 
 /* One spare key, because the vector code also loads from one word further on. */
 static u32 word_keys[BLOCK_WORDS + 1] __attribute__((aligned(64)));
@@ -61,7 +62,14 @@ static inline u32 load_word(const u8 *data) {
 #include "kernel_loops.h"
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
+
+static int is_zen5_or_later(void) {
+    unsigned version, unused;
+    if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &version, &unused, &unused, &unused)) return 0;
+    return (version >> 8 & 0xF) + (version >> 20 & 0xFF) >= 26; /* the family, in two fields */
+}
 
 /* The multiplication reads the low word of each 64-bit lane, so odd words are shifted down. */
 #define ISA(name) name##_avx2
@@ -148,6 +156,10 @@ __attribute__((constructor)) static void initialize(void) {
     for (u32 word = 0; word < BLOCK_WORDS; word++) word_keys[word] = mix(word, 22) << 10 | mix(word, 8) << 1 | 1;
     (void)(samebits_select_isa("avx512") || samebits_select_isa("avx2") || samebits_select_isa("neon") ||
            samebits_select_isa("scalar"));
+#if defined(__x86_64__)
+    /* There, the distance that suits the other processors reads memory a quarter slower than this one. */
+    if (is_zen5_or_later()) prefetch_bytes = 2048;
+#endif
 }
 
 static inline u64 min(u64 a, u64 b) { return a < b ? a : b; }

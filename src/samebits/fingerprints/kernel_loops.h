@@ -12,7 +12,7 @@ TARGET static inline u64 ISA(sum_words)(const u8 *data, const u32 *keys, u64 cou
 /* Several distant blocks at a time: they share the loads of the keys, and keep more memory reads in flight. */
 TARGET static inline __attribute__((always_inline)) u64 ISA(pass)(int copies, u8 *target, const u8 *data, u64 first,
                                                                   u64 count) {
-    u64 total = 0, apart = count / STREAMS;
+    u64 total = 0, apart = count / STREAMS, ahead = prefetch_bytes;
     for (u64 block = 0; block < apart; block++) {
         VECTOR sums[STREAMS];
         memset(sums, 0, sizeof sums);
@@ -20,7 +20,7 @@ TARGET static inline __attribute__((always_inline)) u64 ISA(pass)(int copies, u8
 #pragma GCC unroll 4
             for (u64 stream = 0; stream < STREAMS; stream++) {
                 const u8 *from = data + (block + stream * apart) * BLOCK_BYTES + 4 * line;
-                __builtin_prefetch(from + PREFETCH_BYTES);
+                __builtin_prefetch(from + ahead);
                 for (u64 word = 0; word < 16; word += WORDS) {
                     sums[stream] = ACCUMULATE(sums[stream], from + 4 * word, word_keys + line + word);
                     if (copies) STORE(target + (from - data) + 4 * word, from + 4 * word);
