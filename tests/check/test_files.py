@@ -214,7 +214,8 @@ def test_after_a_kill_the_next_start_puts_files_back_but_keeps_a_later_edit(proj
     wait_until(lambda: have_ended(job))
     host.communicate()
     (project / "old/1.pt").write_text("edited since")
-    message = samebits(project, "clean").stderr
+    next_start = ["clean"] if whole_tree else ["check", "--quiet", "--", "true"]
+    message = samebits(project, *next_start).stderr
     assert "Put back: best.pt" in message
     assert "old/1.pt was changed by someone else" in message
     assert (project / "old/1.pt").read_text() == "edited since"

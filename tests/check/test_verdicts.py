@@ -29,6 +29,14 @@ def test_the_demo_prints_what_the_readme_shows(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_quiet_check_says_nothing_of_its_search(tmp_path, capfd, quiet):
+    write(tmp_path / "train.py", LOOP, "torch.seed()\ntrain(3)")
+    assert forked_check(tmp_path, quiet=quiet, max_launches=4)["verdict"] == "different"
+    said = capfd.readouterr().err
+    assert said == "" if quiet else "Tracing to find where" in said
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or platform.machine() != "x86_64", reason="needs glibc's malloc")
 def test_a_read_of_fresh_memory_is_provoked_and_located(tmp_path):
     write(tmp_path / "train.py", LOOP, "train(2)\nscale = 1 + torch.empty(1 << 24)[-3:]\ntrain(2, scale)")

@@ -53,7 +53,8 @@ class _ProgressOfArm:
 
     def __init__(self, progress: Progress, arm: Arm) -> None:
         self._begin, self._arm = progress.begin, arm
-        self.advance, self.output, self.end, self.say = progress.advance, progress.output, progress.end, progress.say
+        self.advance, self.output, self.end = progress.advance, progress.output, progress.end
+        self.say, self.notify = progress.say, progress.notify
 
     def begin(self, name: str, steps: int) -> None:
         self._begin(f"{self._arm.name}, {name}" if self._arm.name else name, steps)

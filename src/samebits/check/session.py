@@ -65,7 +65,7 @@ def open_store(store: Store, progress: Progress) -> Iterator[None]:
     with store.locked():
         if outcome := store.recover():
             for note in recovery_notes(outcome, str(store.working_directory)):
-                progress.say(note)
+                progress.notify(note)
         yield
 
 

@@ -36,8 +36,7 @@ def demo(**flags: Any) -> None:
     settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     require_outputs(settings)
     progress = ErrorStreamProgress(settings.quiet)
-    if not settings.quiet:
-        progress.say("checking a small trainer, as `samebits check -- python train.py` would")
+    progress.say("checking a small trainer, as `samebits check -- python train.py` would")
     with tempfile.TemporaryDirectory(prefix="samebits-demo-") as folder:
         shutil.copy(_TRAINER, folder)
         request = Request([sys.executable, "-W", "ignore:Failed to initialize NumPy", "train.py"], steps=20, runs=2)

@@ -99,8 +99,7 @@ def kernel(
         raise UsageError(f"--memory {settings.memory} is less than torch itself needs; give a size such as 4G")
     require_outputs(settings, [file for request in requests for file in (request.file, request.problem)])
     require_torch("judging a kernel")
-    say = (lambda _: None) if settings.quiet else ErrorStreamProgress().say
-    report = judge_kernels(requests, Limits(patience, memory), say)
+    report = judge_kernels(requests, Limits(patience, memory), ErrorStreamProgress(settings.quiet).say)
     publish(report, settings)
     sys.exit(report.verdict.exit_status)
 

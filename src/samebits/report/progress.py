@@ -43,10 +43,14 @@ class ErrorStreamProgress:
             self._in_line = not data.endswith(b"\n")
 
     def end(self) -> None:
-        if not self._quiet:
-            self.say(self._status())
+        self.say(self._status())
 
     def say(self, message: str) -> None:
+        if not self._quiet:
+            self.notify(message)
+
+    def notify(self, message: str) -> None:
+        """For what even a quiet command must tell, as the report will not."""
         self._write(b"\n" * self._in_line + f"samebits: {printable(message)}\n".encode())
         self._in_line = False
 
