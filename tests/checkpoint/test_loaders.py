@@ -8,6 +8,7 @@ import pickle
 import random
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -520,6 +521,17 @@ def test_dropped_iterators_end_their_workers():
         assert set(multiprocessing.active_children()) <= before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("dataset", [Noisy, Stream])
+def test_dropped_loaders_end_their_persistent_workers(dataset):
+    make, before = loader_of(dataset, **PERSISTENT), set(multiprocessing.active_children())
+    saved = run(by_steps_done, make).saves[5]
+    run(by_steps_done, make, saved)
+    restored_and_unused = weakref.ref(Job(make, saved).loader)
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= before
+    assert restored_and_unused() is None
 
 
 def test_retries_around_the_restore_are_not_epochs():

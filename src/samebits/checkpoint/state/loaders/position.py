@@ -19,7 +19,8 @@ class Position:
 
     def __init__(self, loader: Loader, follower: Follower) -> None:
         self._loader, self._follower = loader, follower
-        follower.positions.add(self)
+        self._token = object()  # not self, through which the follower would keep the loader and its workers alive
+        follower.positions.add(self._token)
 
     def state_dict(self) -> dict[str, Any]:
         return self._follower.state(self._loader)
@@ -29,7 +30,7 @@ class Position:
         self._follower.load(self._loader, state, same_world)
 
     def close(self) -> None:
-        self._follower.positions.discard(self)
+        self._follower.positions.discard(self._token)
 
 
 def follow(loader: Loader, name: str) -> Position:
