@@ -78,8 +78,9 @@ def test_a_node_is_healthy_only_if_it_has_computed(outcomes, verdict):
 
 @pytest.mark.slow
 def test_this_machine_passes(tmp_path):
-    result = samebits(tmp_path, "selftest", "--json", "--disk", tmp_path)
-    assert result.returncode == 0 and not list(tmp_path.iterdir())
+    (disk := tmp_path / "disk").mkdir()
+    result = samebits(tmp_path, "selftest", "--json", "--disk", disk)
+    assert result.returncode == 0 and not list(disk.iterdir())
     assert [text.split(":")[0] for _, text in json.loads(result.stdout)["facts"][:3]] == ["passed"] * 3
 
 
