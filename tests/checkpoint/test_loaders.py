@@ -654,7 +654,7 @@ def from_next_epoch(job):
         ("in_order", lambda: list(Job(loader_of(in_order=False, **WORKERS)).loader)),
         ("cycle", cycled),
         ("another thread", in_a_thread),
-        ("two of its iterators", lambda: list(zip(*[Job(loader_of()).loader] * 2, strict=True))),
+        ("two of its iterators", lambda: run(lambda job: list(zip(job.loader, job.loader, strict=True)), loader_of())),
         ("sampler did not repeat", resumed(by_own_counter, 2, sampler=Unseeded)),
         ("sampler did not repeat", resumed(by_own_counter, 5, sampler=Unseeded)),
         ("dropped after one batch", resumed(by_steps_done, 1, peeking)),
