@@ -15,6 +15,7 @@ UNSEEDED = "import random\nrng = random.Random()\ntrain(1, 1 + rng.random())\n"
 UNPINNABLE = "noise = open('/dev/urandom', 'rb').read(4)\ntrain(2, 1 + int.from_bytes(noise, 'big') / 2**32)"
 
 
+@pytest.mark.slow
 def test_three_faults_give_three_findings(tmp_path):
     script = """
         import time, numpy as np
@@ -57,6 +58,7 @@ def test_a_fault_with_two_outcomes_needs_more_runs_and_the_limit_leaves_it_unpro
     assert "--max-launches" in report["notes"][-1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_after_the_verdict_gives_what_is_known(tmp_path):
     script = "import sys, time\nif 'trial' in sys.argv[1]: open(sys.argv[1] + '/waiting', 'w'); time.sleep(600)\n"
     write(tmp_path / "train.py", LOOP, script, UNSEEDED)

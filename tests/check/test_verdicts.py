@@ -49,6 +49,7 @@ def test_a_read_of_fresh_memory_is_provoked_and_located(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_users_own_settings_are_not_overridden(tmp_path):
     script = "import os; assert os.environ['MALLOC_PERTURB_'] == '7'; train(2, 1 + hash('salted') / 2**64)"
     write(tmp_path / "train.py", LOOP, script)

@@ -32,6 +32,7 @@ def marks(finding):
     return [dict(place["source"])[place["line"]].partition("# ")[2] for place in finding["locations"]]
 
 
+@pytest.mark.slow
 def test_the_trainer_resumes_exactly_with_a_plain_collator(tmp_path):
     report = resume(tmp_path, "trainer.py")
     assert (report["verdict"], report["summary"].count("after step")) == ("same", 2)

@@ -149,6 +149,7 @@ def shared(watched):
     return watched.report | {"command": None}
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_recover_together(tmp_path, ranks):
     write_job(tmp_path, save=WAITED)
     first, second = watch_on_two_hosts(tmp_path, (1, 1), ["--inject", "kill,rank=1,step=8"], static=False)

@@ -47,6 +47,7 @@ def test_each_fault_is_blamed_and_the_record_is_that_of_an_undisturbed_job(tmp_p
     assert compared.returncode == 0 and "in steps 1 to 20" in compared.stdout
 
 
+@pytest.mark.slow
 def test_the_kernel_log_and_a_sites_signatures_explain_incidents(tmp_path, ranks):
     before = """
     if step == 3 and once("gpu"):
