@@ -125,6 +125,8 @@ def trickle():
         ),
         ((401, {}, []), "wants a token"),
         ((302, {"Location": "/login"}, []), "/login is the right address"),
+        ((200, {"Transfer-Encoding": "chunked"}, [b"-" + b"f" * 20 + b"\r\n"]), "cannot ask"),
+        ((400, {"Transfer-Encoding": "chunked"}, [b"-" + b"f" * 20 + b"\r\n"]), "400 Bad Request: no reason"),
         ((200, {}, []), "gave an empty reply"),
         ((200, {}, [b"<html>Sign in</html>"]), "is no answer of Prometheus"),
     ],

@@ -168,14 +168,17 @@ def rewrite_manifest(step, change):
     (step / "manifest.json").write_bytes(text[:-1] + f',"fingerprint":"{of_bytes(text)}"}}'.encode())
 
 
-def test_no_memory_is_taken_for_a_shape_that_the_pieces_do_not_fill(tmp_path, monkeypatch, ours):
+@pytest.mark.parametrize(
+    ("dim", "size", "said"), [(0, 2**50, r".* model\.weight"), (1, 2**62, "'model.weight' is larger")]
+)
+def test_no_memory_is_taken_for_a_shape_that_the_pieces_do_not_fill(tmp_path, monkeypatch, ours, dim, size, said):
     def enlarged(fields):
-        next(item for item in fields["items"] if item["key"] == "model.weight")["shape"][0] = 2**62
+        next(item for item in fields["items"] if item["key"] == "model.weight")["shape"][dim] = size
         return fields
 
     monkeypatch.chdir(tmp_path)
     rewrite_manifest(copy_of(ours[0]), enlarged)
-    with pytest.raises(samebits.CheckpointError, match=r"is damaged: .* model\.weight"):
+    with pytest.raises(samebits.CheckpointError, match=f"is damaged: {said}"):
         samebits.export_safetensors("changed", "out")
 
 

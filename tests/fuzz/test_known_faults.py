@@ -141,6 +141,12 @@ def test_groups_of_a_sites_pattern_that_catch_something_else():
     assert (finding.cause, finding.gpus) == ("throttling", ())
 
 
+def test_absent_ranks_of_a_sites_pattern_that_are_no_numbers():
+    write(Path("site"), '[[signature]]\nname = "late"\nrole = "timeout"\npattern = "Gave up on (?P<absent>.*)"')
+    (finding,) = made.diagnose(".", log="Gave up on the others\n", signatures=["site"]).findings
+    assert "do not show which rank" in finding.summary
+
+
 def test_two_checkpoints_in_one_archive_are_not_taken_for_the_last():
     with zipfile.ZipFile("given", "w") as archive:
         archive.writestr("first/", "")

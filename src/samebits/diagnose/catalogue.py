@@ -27,6 +27,7 @@ _OURS = ("launchers", "errors", "peers", "kernel", "nvidia-smi", "xids")
 _FORMS = {
     "pci": re.compile(r"[0-9a-fA-F]+(?::[0-9a-fA-F]+){0,2}|[0-9a-fA-F]+(?::[0-9a-fA-F]+){1,2}\.\w+"),
     "index": re.compile(r"[0-9]+"),
+    "absent": re.compile(r"[0-9]+(?:, [0-9]+)*"),
     "epoch": re.compile(r"[0-9]{1,10}(?:\.[0-9]*)?"),
 }
 

@@ -127,6 +127,8 @@ def _require_consistent(items: Sequence[Item], files: dict[str, File]) -> None:
     if not all(map(OUR_FILES.fullmatch, files)):
         raise ValueError("it names a file that is not a checkpoint's")
     for item in items:
+        if item.dtype is not None and math.prod(item.shape) * ITEM_SIZES.get(item.dtype, 0) >= 1 << 63:
+            raise ValueError(f"{item.key!a} is larger than any tensor can be")
         for piece in item.pieces:
             place = piece.place
             fits = place.file in files and place.start + place.size <= files[place.file].size

@@ -114,7 +114,7 @@ def _ask(url: str, name: str, headers: dict[str, str], timeout: float) -> bytes:
             data: bytes = response.read(MAX_QUERY_BYTES + 1)
     except urllib.error.HTTPError as error:
         raise UsageError(f"{name} answered {error.code} {error.reason}: {_explanation(error)}") from None
-    except (OSError, http.client.HTTPException, ValueError) as error:
+    except (OSError, http.client.HTTPException, ValueError, OverflowError) as error:
         raise UsageError(f"cannot ask {name}: {getattr(error, 'reason', error)}") from None
     if len(data) > MAX_QUERY_BYTES:
         raise UsageError(f"{name} replied with over {MAX_QUERY_BYTES >> 20} MiB; ask for less with --since or --label")
@@ -133,5 +133,5 @@ def _explanation(error: urllib.error.HTTPError) -> str:
         return (
             str(json.loads(text)["error"])[:300] if text.startswith('{"status"') else text.strip()[:200] or "no reason"
         )
-    except (OSError, http.client.HTTPException, ValueError, KeyError, RecursionError):
+    except (OSError, http.client.HTTPException, ValueError, OverflowError, KeyError, RecursionError):
         return "no reason"
