@@ -52,9 +52,9 @@ def survey(filters: tuple[str, ...], device: str, runs: int, only_list: bool, **
         click.echo("\n".join(f"{group:12} {op.name}" for group, ops in groups.items() for op in ops))
         return
     conditions, rows = running.conditions_for(device, runs), []
+    progress = ErrorStreamProgress(settings.quiet)
     for number, (group, ops) in enumerate(groups.items(), 1):
-        if not settings.quiet:
-            ErrorStreamProgress().say(f"{group}: {count(len(ops), 'op')} (group {number} of {len(groups)})")
+        progress.say(f"{group}: {count(len(ops), 'op')} (group {number} of {len(groups)})")
         rows += running.survey(ops, conditions)
     threads = [conditions.threads, *conditions.other_threads]
     report = reporting.report_of(rows, running.describe(conditions), runs, threads, _notes(device))
