@@ -157,7 +157,7 @@ __attribute__((constructor)) static void initialize(void) {
     (void)(samebits_select_isa("avx512") || samebits_select_isa("avx2") || samebits_select_isa("neon") ||
            samebits_select_isa("scalar"));
 #if defined(__x86_64__)
-    /* There, the distance that suits the other processors reads memory a quarter slower than this one. */
+    /* At the usual distance, a Zen 5 reads memory a quarter slower. */
     if (is_zen5_or_later()) prefetch_bytes = 2048;
 #endif
 }
